@@ -1,0 +1,173 @@
+//! Typed device memory, and views of part of it.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+
+use crate::allocation::{Access, Allocation};
+use crate::pool::Block;
+use crate::{Error, Pod, Result, Stream};
+
+/// Device memory for `len` values of `T`. It returns to its pool on drop, without blocking, and
+/// is not reused until the work queued on it has completed.
+pub struct Buffer<T = u8> {
+    allocation: Allocation,
+    len: usize,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Pod> Buffer<T> {
+    #[inline]
+    pub(crate) fn new(block: Block, len: usize, home: Stream) -> Self {
+        Self { allocation: Allocation::new(block, home), len, element: PhantomData }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The stream that it was allocated on.
+    pub fn stream(&self) -> &Stream {
+        &self.allocation.home
+    }
+
+    /// A view of some of the elements, for reading.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_, T>> {
+        Slice::from(self).slice(range)
+    }
+
+    /// A view of some of the elements, for writing.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<SliceMut<'_, T>> {
+        self.slice(range).map(SliceMut)
+    }
+
+    /// The device address, for work that reads the buffer on `stream`.
+    ///
+    /// The stream is ordered after the latest write on any other, and the memory is not reused
+    /// before the work that is queued on it when the buffer drops. Queue that work before the
+    /// buffer is next used on another stream.
+    pub fn address(&self, stream: &Stream) -> Result<u64> {
+        Slice::from(self).address(stream)
+    }
+
+    /// Like [`address`](Self::address), for work that writes. It is ordered after reads too.
+    pub fn address_mut(&mut self, stream: &Stream) -> Result<u64> {
+        SliceMut::from(self).address_mut(stream)
+    }
+
+    /// Keeps the memory from being reused until `stream` has finished the work that is queued on
+    /// it when the buffer drops. It orders nothing, so it is for code that does its own ordering.
+    #[inline]
+    pub fn record_use(&self, stream: &Stream) -> Result<()> {
+        self.allocation.access(stream, Access::Hold)
+    }
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (element, address) = (std::any::type_name::<T>(), self.allocation.block.address);
+        write!(f, "Buffer([{element}; {}] at {address:#x})", self.len)
+    }
+}
+
+/// Part of a [`Buffer`], for reading.
+#[derive(Clone, Copy, Debug)]
+pub struct Slice<'a, T> {
+    buffer: &'a Buffer<T>,
+    start: usize,
+    len: usize,
+}
+
+impl<T: Pod> Slice<'_, T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// A view of some of these elements.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        if start > end || end > self.len {
+            let message = format!("the range {start}..{end} is not within {} elements", self.len);
+            return Err(Error::invalid_input(message));
+        }
+        Ok(Self { buffer: self.buffer, start: self.start + start, len: end - start })
+    }
+
+    /// The address of the first element. See [`Buffer::address`].
+    pub fn address(&self, stream: &Stream) -> Result<u64> {
+        self.address_for(stream, Access::Read)
+    }
+
+    fn address_for(&self, stream: &Stream, access: Access) -> Result<u64> {
+        let allocation = &self.buffer.allocation;
+        allocation.access(stream, access)?;
+        Ok(allocation.block.address + self.start as u64 * size_of::<T>() as u64)
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.len as u64 * size_of::<T>() as u64
+    }
+}
+
+/// Part of a [`Buffer`], for writing.
+#[derive(Debug)]
+pub struct SliceMut<'a, T>(Slice<'a, T>);
+
+impl<T: Pod> SliceMut<'_, T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.0.len == 0
+    }
+
+    /// A view of some of these elements.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<SliceMut<'_, T>> {
+        self.0.slice(range).map(SliceMut)
+    }
+
+    /// The address of the first element. See [`Buffer::address_mut`].
+    pub fn address_mut(&mut self, stream: &Stream) -> Result<u64> {
+        self.0.address_for(stream, Access::Write)
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.0.bytes()
+    }
+}
+
+impl<'a, T> From<&'a Buffer<T>> for Slice<'a, T> {
+    fn from(buffer: &'a Buffer<T>) -> Self {
+        Self { buffer, start: 0, len: buffer.len }
+    }
+}
+
+impl<'a, T> From<&'a mut Buffer<T>> for SliceMut<'a, T> {
+    fn from(buffer: &'a mut Buffer<T>) -> Self {
+        Self(Slice::from(&*buffer))
+    }
+}

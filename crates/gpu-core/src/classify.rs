@@ -1,0 +1,131 @@
+//! What a failure means, and whether a smaller batch can help.
+
+use std::error::Error as StdError;
+use std::fmt;
+use std::process::ExitStatus;
+
+use crate::DriverCode;
+
+/// What kind of failure it was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Class {
+    /// The evidence shows that device memory ran out.
+    DeviceOom,
+    /// The evidence shows that host memory ran out, pinned memory included.
+    HostOom,
+    /// An opaque failure that is often lack of memory, with no proof.
+    SuspectedOom,
+    /// A size or index limit that a smaller batch avoids.
+    TooLarge,
+    /// The context is poisoned or the device is gone.
+    DeviceLost,
+    /// This device, driver or build cannot do it.
+    Unsupported,
+    /// Anything else.
+    Other,
+}
+
+impl Class {
+    /// Whether trying again with a smaller batch can succeed.
+    pub fn smaller_batch_can_help(self) -> bool {
+        matches!(self, Self::DeviceOom | Self::HostOom | Self::SuspectedOom | Self::TooLarge)
+    }
+
+    /// The name used in reports, such as `device_oom`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::DeviceOom => "device_oom",
+            Self::HostOom => "host_oom",
+            Self::SuspectedOom => "suspected_oom",
+            Self::TooLarge => "too_large",
+            Self::DeviceLost => "device_lost",
+            Self::Unsupported => "unsupported",
+            Self::Other => "other",
+        }
+    }
+}
+
+impl fmt::Display for Class {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Everything that is known about one failure. Any part may be missing.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Failure<'a> {
+    /// A driver's status.
+    pub code: Option<DriverCode>,
+    /// An error, with its chain of causes.
+    pub error: Option<&'a (dyn StdError + 'static)>,
+    /// What the program wrote to stderr, or any other log.
+    pub stderr: &'a [u8],
+    /// How the process ended.
+    pub status: Option<ExitStatus>,
+}
+
+impl<'a> Failure<'a> {
+    /// Adds a driver's status.
+    #[must_use]
+    pub fn with_code(self, code: DriverCode) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    /// Adds an error.
+    #[must_use]
+    pub fn with_error(self, error: &'a (dyn StdError + 'static)) -> Self {
+        Self { error: Some(error), ..self }
+    }
+
+    /// Adds what the program wrote.
+    #[must_use]
+    pub fn with_stderr(self, stderr: &'a [u8]) -> Self {
+        Self { stderr, ..self }
+    }
+
+    /// Adds how the process ended.
+    #[must_use]
+    pub fn with_status(self, status: ExitStatus) -> Self {
+        Self { status: Some(status), ..self }
+    }
+}
+
+/// A classifier's answer, with its grounds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// What kind of failure it was.
+    pub class: Class,
+    /// The name of the rule that decided.
+    pub rule: String,
+    /// The line or code that the rule matched.
+    pub evidence: String,
+    /// The stack that failed, where the evidence shows it.
+    pub vendor: Option<String>,
+    /// The size of the failed request, where it is stated.
+    pub requested_bytes: Option<u64>,
+    /// What to do about it.
+    pub advice: String,
+}
+
+impl Verdict {
+    /// A verdict with no vendor, sizes or advice.
+    pub fn new(class: Class, rule: impl Into<String>, evidence: impl Into<String>) -> Self {
+        Self {
+            class,
+            rule: rule.into(),
+            evidence: evidence.into(),
+            vendor: None,
+            requested_bytes: None,
+            advice: String::new(),
+        }
+    }
+}
+
+/// Reads failures.
+pub trait ErrorClassifier: Send + Sync {
+    /// The verdict, or `None` if this classifier recognises nothing in the failure.
+    fn classify(&self, failure: &Failure<'_>) -> Option<Verdict>;
+}
