@@ -1,0 +1,1 @@
+//! Run-time bindings to the Ascend ACL calls that gpu-headroom uses.

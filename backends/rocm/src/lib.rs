@@ -1,0 +1,1 @@
+//! The AMD ROCm backend of gpu-headroom.

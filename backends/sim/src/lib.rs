@@ -1,0 +1,1 @@
+//! A seeded, simulated accelerator with fault injection, for tests.

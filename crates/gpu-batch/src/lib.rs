@@ -1,0 +1,3 @@
+//! Batch-size policies, a retry loop and sweeps for work that may not fit.
+
+pub mod sweep;

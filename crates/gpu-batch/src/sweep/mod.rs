@@ -1,0 +1,1 @@
+//! Runs many cases in the memory of the largest, and checks each.

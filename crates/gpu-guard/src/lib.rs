@@ -1,0 +1,1 @@
+//! Survives aborts and C++ exceptions in accelerator code.

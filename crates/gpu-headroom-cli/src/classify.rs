@@ -1,0 +1,9 @@
+//! `gpu-headroom classify`.
+
+/// Tell what a failure means
+#[derive(clap::Args)]
+pub(crate) struct Args {}
+
+pub(crate) fn run(_args: Args) -> anyhow::Result<u8> {
+    anyhow::bail!("not built yet")
+}

@@ -1,0 +1,45 @@
+//! The `gpu-headroom` program, as a library so that the Python package can ship it too.
+
+mod classify;
+mod devices;
+mod explain;
+mod replay;
+mod run;
+
+use std::ffi::OsString;
+
+use clap::Parser;
+
+/// Use the accelerator memory that is there, and survive running out
+#[derive(Parser)]
+#[command(name = "gpu-headroom", version)]
+enum Command {
+    Devices(devices::Args),
+    Classify(classify::Args),
+    Run(run::Args),
+    Replay(replay::Args),
+    Explain(explain::Args),
+}
+
+/// Runs the program with `arguments`, its own name first, and returns the exit status.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let filter = std::env::var("HEADROOM_LOG").ok().and_then(|level| level.parse().ok());
+    let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).without_time();
+    // An embedding program may have a subscriber already, and then that one stays.
+    let _ = logger.with_max_level(filter.unwrap_or(tracing::Level::WARN)).try_init();
+    let outcome = match Command::parse_from(arguments) {
+        Command::Devices(args) => devices::run(args),
+        Command::Classify(args) => classify::run(args),
+        Command::Run(args) => run::run(args),
+        Command::Replay(args) => replay::run(args),
+        Command::Explain(args) => explain::run(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        let kind = error.root_cause().downcast_ref().map(std::io::Error::kind);
+        if kind == Some(std::io::ErrorKind::BrokenPipe) {
+            return 0;
+        }
+        eprintln!("gpu-headroom: {error:#}");
+        2
+    })
+}

@@ -1,0 +1,1 @@
+//! A stream-ordered caching allocator for any accelerator.

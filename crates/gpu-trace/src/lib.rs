@@ -1,0 +1,1 @@
+//! Reads, records, replays and explains allocation traces and memory snapshots.

@@ -1,0 +1,1 @@
+//! A whole backend, written against the public API alone.

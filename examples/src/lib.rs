@@ -1,0 +1,1 @@
+//! Short programs as users would write them.

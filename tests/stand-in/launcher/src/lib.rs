@@ -1,0 +1,1 @@
+//! Builds a stand-in library and shows it to a child process.

@@ -1,0 +1,9 @@
+//! `xtask bench-batch`.
+
+/// Replay simulated batch jobs
+#[derive(clap::Args)]
+pub(crate) struct Args {}
+
+pub(crate) fn run(_args: Args) -> anyhow::Result<u8> {
+    anyhow::bail!("not built yet")
+}

@@ -1,0 +1,9 @@
+//! `xtask conformance`.
+
+/// Run the conformance suite
+#[derive(clap::Args)]
+pub(crate) struct Args {}
+
+pub(crate) fn run(_args: Args) -> anyhow::Result<u8> {
+    anyhow::bail!("not built yet")
+}
