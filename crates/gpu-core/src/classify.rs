@@ -1,10 +1,15 @@
 //! What a failure means, and whether a smaller batch can help.
 
+use std::any::Any;
 use std::error::Error as StdError;
-use std::fmt;
 use std::process::ExitStatus;
+use std::str::FromStr;
+use std::{fmt, io, iter};
 
-use crate::DriverCode;
+use crate::{DriverCode, Error, ErrorKind};
+
+/// A chain of causes can loop, so no more than this many are followed.
+const MAX_CAUSES: usize = 64;
 
 /// What kind of failure it was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,6 +32,16 @@ pub enum Class {
 }
 
 impl Class {
+    const ALL: [Self; 7] = [
+        Self::DeviceOom,
+        Self::HostOom,
+        Self::SuspectedOom,
+        Self::TooLarge,
+        Self::DeviceLost,
+        Self::Unsupported,
+        Self::Other,
+    ];
+
     /// Whether trying again with a smaller batch can succeed.
     pub fn smaller_batch_can_help(self) -> bool {
         matches!(self, Self::DeviceOom | Self::HostOom | Self::SuspectedOom | Self::TooLarge)
@@ -49,6 +64,30 @@ impl Class {
 impl fmt::Display for Class {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
+    }
+}
+
+impl FromStr for Class {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        Self::ALL.into_iter().find(|class| class.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let names = Self::ALL.map(Self::name).join(", ");
+            Error::invalid_input(format!("{name:?} is not a class; the classes are {names}"))
+        })
+    }
+}
+
+impl From<ErrorKind> for Class {
+    fn from(kind: ErrorKind) -> Self {
+        match kind {
+            ErrorKind::OutOfMemory => Self::DeviceOom,
+            ErrorKind::HostOutOfMemory => Self::HostOom,
+            ErrorKind::TooLarge => Self::TooLarge,
+            ErrorKind::DeviceLost => Self::DeviceLost,
+            ErrorKind::Unsupported | ErrorKind::Unavailable => Self::Unsupported,
+            ErrorKind::InvalidInput | ErrorKind::Other => Self::Other,
+        }
     }
 }
 
@@ -90,6 +129,16 @@ impl<'a> Failure<'a> {
     pub fn with_status(self, status: ExitStatus) -> Self {
         Self { status: Some(status), ..self }
     }
+
+    /// The error and its causes, outermost first. Ends even if the chain loops.
+    pub fn causes(&self) -> impl Iterator<Item = &'a (dyn StdError + 'static)> + use<'a> {
+        // `io::Error::source` passes over the error that it wraps.
+        iter::successors(self.error, |&error| match error.downcast_ref::<io::Error>() {
+            Some(wrapper) => wrapper.get_ref().map(|inner| inner as _),
+            None => error.source(),
+        })
+        .take(MAX_CAUSES)
+    }
 }
 
 /// A classifier's answer, with its grounds.
@@ -102,10 +151,20 @@ pub struct Verdict {
     pub rule: String,
     /// The line or code that the rule matched.
     pub evidence: String,
+    /// The number of that line in the log, from 1.
+    pub line: Option<u64>,
     /// The stack that failed, where the evidence shows it.
     pub vendor: Option<String>,
     /// The size of the failed request, where it is stated.
     pub requested_bytes: Option<u64>,
+    /// The most memory that the program could have had, where it is stated.
+    pub total_bytes: Option<u64>,
+    /// The memory that was free, where it is stated.
+    pub free_bytes: Option<u64>,
+    /// The memory that the program's live data held, where it is stated.
+    pub allocated_bytes: Option<u64>,
+    /// The memory that the program's allocator held unused, where it is stated.
+    pub cached_bytes: Option<u64>,
     /// What to do about it.
     pub advice: String,
 }
@@ -117,15 +176,20 @@ impl Verdict {
             class,
             rule: rule.into(),
             evidence: evidence.into(),
+            line: None,
             vendor: None,
             requested_bytes: None,
+            total_bytes: None,
+            free_bytes: None,
+            allocated_bytes: None,
+            cached_bytes: None,
             advice: String::new(),
         }
     }
 }
 
 /// Reads failures.
-pub trait ErrorClassifier: Send + Sync {
+pub trait ErrorClassifier: Any + Send + Sync {
     /// The verdict, or `None` if this classifier recognises nothing in the failure.
     fn classify(&self, failure: &Failure<'_>) -> Option<Verdict>;
 }

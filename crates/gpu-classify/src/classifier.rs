@@ -1,0 +1,165 @@
+//! A set of rules, and the order in which the parts of a failure are consulted.
+
+use std::any::Any;
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use gpu_core::classify::{Class, Failure, Verdict};
+use gpu_core::{Error, ErrorClassifier, ErrorKind, Result};
+
+use crate::Scanner;
+use crate::format::Weight;
+use crate::reader::UNRECOGNISED;
+use crate::rulebook::{Builder, Origin, Rulebook};
+use crate::typed::{self, CodeTable};
+
+const NEUTRAL_RULES: &str = include_str!("rules.toml");
+
+/// Classifies failures by rules.
+///
+/// It is cheap to make and to clone. The rules are compiled when text is first read, once for
+/// all clones.
+#[derive(Clone)]
+pub struct Classifier {
+    files: Vec<(Origin, Cow<'static, str>)>,
+    codes: Vec<CodeTable>,
+    /// The classifiers that are not made of rules.
+    others: Vec<Arc<dyn ErrorClassifier>>,
+    book: Arc<OnceLock<Rulebook>>,
+}
+
+impl Classifier {
+    /// A classifier with the vendor-neutral rules.
+    pub fn new() -> Self {
+        let files = vec![(Origin::Neutral, NEUTRAL_RULES.into())];
+        Self { files, codes: Vec::new(), others: Vec::new(), book: Arc::default() }
+    }
+
+    /// The classifier of a backend: the neutral rules, its own, and the meaning of its codes.
+    ///
+    /// A mistake in `rules` is only logged, so give them to [`with_rules`](Self::with_rules) in a
+    /// test.
+    pub fn for_backend(
+        name: &'static str,
+        rules: &'static str,
+        kind_of: fn(i64) -> ErrorKind,
+    ) -> Self {
+        let mut classifier = Self::new();
+        classifier.files.push((Origin::Backend, rules.into()));
+        classifier.codes.push((name, kind_of));
+        classifier
+    }
+
+    /// Adds a user's rules, given as TOML. On a line that they match, they win over the others.
+    ///
+    /// ```
+    /// # use gpu_core::classify::{Class, Failure};
+    /// let classifier = gpu_classify::Classifier::new().with_rules(
+    ///     r#"
+    ///     [[rule]]
+    ///     name = "tile-cache"
+    ///     class = "device_oom"
+    ///     any = ["tile cache is full"]
+    ///     "#,
+    /// )?;
+    /// let failure = Failure::default().with_stderr(b"render: TILE_CACHE_IS_FULL");
+    /// assert_eq!(classifier.verdict(&failure).class, Class::DeviceOom);
+    /// # Ok::<(), gpu_core::Error>(())
+    /// ```
+    pub fn with_rules(mut self, rules: &str) -> Result<Self> {
+        self.builder().add(rules, Origin::User).map_err(Error::invalid_input)?;
+        self.files.push((Origin::User, rules.to_owned().into()));
+        Ok(Self { book: Arc::default(), ..self })
+    }
+
+    /// Joins another classifier to this one.
+    ///
+    /// The rules of a `Classifier` merge with these, so that a log is still read once. Any other
+    /// kind is asked as well, and decides unless the rules name a definite cause and it does not.
+    #[must_use]
+    pub fn with_classifier(mut self, other: Arc<dyn ErrorClassifier>) -> Self {
+        let Some(rules) = (other.as_ref() as &dyn Any).downcast_ref::<Self>() else {
+            self.others.push(other);
+            return self;
+        };
+        let own = rules.files.iter().filter(|(origin, _)| *origin != Origin::Neutral);
+        self.files.extend(own.cloned());
+        self.codes.extend(&rules.codes);
+        self.others.extend(rules.others.iter().cloned());
+        Self { book: Arc::default(), ..self }
+    }
+
+    /// Starts to read a log that arrives bit by bit.
+    pub fn scanner(&self) -> Scanner {
+        Scanner::new(self.clone())
+    }
+
+    /// The verdict on `failure`. If nothing in it is recognised, its class is [`Class::Other`] and
+    /// its rule is `unrecognised`.
+    pub fn verdict(&self, failure: &Failure<'_>) -> Verdict {
+        let verdict = typed::classify(&self.codes, failure).unwrap_or_else(|| self.read(failure));
+        self.consult_others(verdict, failure)
+    }
+
+    fn read(&self, failure: &Failure<'_>) -> Verdict {
+        let mut messages: Vec<_> = failure.causes().map(ToString::to_string).collect();
+        messages.reverse();
+        // An error that names its own cause is believed over whatever else reached stderr.
+        if !messages.is_empty() && !failure.stderr.is_empty() {
+            let alone = self.scanner().conclude(&messages, None);
+            if alone.weight() >= Some(Weight::Vague) {
+                return alone.verdict(self.book());
+            }
+        }
+        let mut scanner = self.scanner();
+        scanner.feed(failure.stderr);
+        scanner.conclude(&messages, failure.status).verdict(self.book())
+    }
+
+    pub(crate) fn consult_others(&self, ours: Verdict, failure: &Failure<'_>) -> Verdict {
+        let definite = |v: &Verdict| !matches!(v.class, Class::Other | Class::SuspectedOom);
+        let theirs = self.others.iter().filter_map(|other| other.classify(failure));
+        match theirs.min_by_key(|verdict| !definite(verdict)) {
+            Some(theirs) if definite(&theirs) || !definite(&ours) => theirs,
+            _ => ours,
+        }
+    }
+
+    pub(crate) fn has_others(&self) -> bool {
+        !self.others.is_empty()
+    }
+
+    pub(crate) fn book(&self) -> &Rulebook {
+        self.book.get_or_init(|| self.builder().finish())
+    }
+
+    fn builder(&self) -> Builder {
+        let mut builder = Builder::new();
+        for (origin, text) in &self.files {
+            if let Err(error) = builder.add(text, *origin) {
+                tracing::error!(error, "a backend's classifier rules are not valid");
+            }
+        }
+        builder
+    }
+}
+
+impl ErrorClassifier for Classifier {
+    fn classify(&self, failure: &Failure<'_>) -> Option<Verdict> {
+        Some(self.verdict(failure)).filter(|verdict| verdict.rule != UNRECOGNISED)
+    }
+}
+
+impl Default for Classifier {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Classifier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let backends: Vec<_> = self.codes.iter().map(|(backend, _)| backend).collect();
+        f.debug_struct("Classifier").field("backends", &backends).finish_non_exhaustive()
+    }
+}

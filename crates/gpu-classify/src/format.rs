@@ -1,0 +1,105 @@
+//! A rules file as it is written. `docs/classify.md` describes the format.
+
+use std::collections::BTreeMap;
+
+use gpu_core::classify::Class;
+use serde::{Deserialize, Deserializer, de};
+
+const VERSION: u32 = 1;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct RulesFile {
+    #[serde(default)]
+    version: Option<u32>,
+    /// The vendor of the rules that name none.
+    pub(crate) vendor: Option<String>,
+    /// Named lists of phrases. Lists of one name in several files are one list.
+    #[serde(default)]
+    pub(crate) words: BTreeMap<String, Vec<String>>,
+    #[serde(default)]
+    pub(crate) vendors: BTreeMap<String, VendorEntry>,
+    #[serde(default)]
+    pub(crate) sizes: BTreeMap<Figure, Vec<String>>,
+    #[serde(default, rename = "rule")]
+    pub(crate) rules: Vec<RuleEntry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct VendorEntry {
+    pub(crate) words: Vec<String>,
+    /// The vendor whose words this stack prints too.
+    pub(crate) imitates: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct RuleEntry {
+    pub(crate) name: String,
+    #[serde(deserialize_with = "class")]
+    pub(crate) class: Class,
+    pub(crate) weight: Option<Weight>,
+    pub(crate) vendor: Option<String>,
+    pub(crate) any: Vec<String>,
+    #[serde(default)]
+    pub(crate) with: Vec<String>,
+    #[serde(default)]
+    pub(crate) near: Vec<String>,
+    #[serde(default)]
+    pub(crate) unless: Vec<String>,
+    pub(crate) advice: Option<String>,
+}
+
+/// How much a line says about why the program failed. On one line, the later of these wins.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Weight {
+    /// Some error, of no known kind.
+    Error,
+    /// What happens to the rest of a job once a part of it has failed.
+    Aftermath,
+    /// A report that hides its cause.
+    Wrapper,
+    /// A failure with several possible causes.
+    Symptom,
+    /// A cause, in words that anything might use.
+    Vague,
+    /// A cause.
+    Cause,
+    /// A cause that poisons the device, whatever came before it.
+    Fault,
+}
+
+/// A size that a message can state.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Figure {
+    Requested,
+    Total,
+    /// A cap on this process, below the total.
+    Limit,
+    Free,
+    Allocated,
+    Cached,
+    /// Allocated and cached together.
+    Reserved,
+    /// All that this process holds, outside its allocator too.
+    Process,
+}
+
+fn class<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Class, D::Error> {
+    String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+}
+
+impl RulesFile {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        let file: Self = toml::from_str(text).map_err(|error| error.to_string())?;
+        match file.version {
+            None | Some(VERSION) => Ok(file),
+            Some(other) => {
+                Err(format!("these rules are of version {other}; only {VERSION} is known"))
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! What it takes for a phrase of a rule to match.
+
+use std::ops::Range;
+
+use crate::automaton::Automaton;
+
+/// What must stand next to one end of a phrase.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Edge {
+    /// The end of a word.
+    Word,
+    /// A number, written `#`.
+    Number,
+    /// More of the same word, written `*`.
+    Letter,
+    /// A colon, written `:`.
+    Colon,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Phrase {
+    /// The letters and digits, in lower case.
+    pub(crate) key: Vec<u8>,
+    /// How many numbers it has, so that `507015` does not match `50.7015`.
+    numbers: usize,
+    before: Edge,
+    after: Edge,
+}
+
+/// The letters and digits of `text`, in lower case.
+pub(crate) fn fold(text: &str) -> String {
+    text.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase()).collect()
+}
+
+impl Phrase {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        let key = fold(text).into_bytes();
+        if key.is_empty() {
+            return Err(format!("the phrase {text:?} has no letter or digit"));
+        }
+        let edge = |end: Option<u8>| match end {
+            Some(b'#') => Edge::Number,
+            Some(b'*') => Edge::Letter,
+            Some(b':') => Edge::Colon,
+            _ => Edge::Word,
+        };
+        let (before, after) = (edge(text.bytes().next()), edge(text.bytes().next_back()));
+        Ok(Self { key, numbers: count_numbers(text.as_bytes()), before, after })
+    }
+
+    /// Where the phrase stands, given that its key ends at `end`, if its edges fit.
+    pub(crate) fn confirm(
+        &self,
+        automaton: &Automaton,
+        line: &[u8],
+        end: usize,
+    ) -> Option<Range<usize>> {
+        if !self.after.fits(is_boundary(line, end), line[end..].iter()) {
+            return None;
+        }
+        let start =
+            (0..end).rev().filter(|&at| !automaton.skips(line[at])).nth(self.key.len() - 1)?;
+        let fits = self.before.fits(is_boundary(line, start), line[..start].iter().rev())
+            && (self.numbers == 0 || self.numbers == count_numbers(&line[start..end]));
+        fits.then_some(start..end)
+    }
+}
+
+impl Edge {
+    /// `outward` is the text beyond this edge, nearest byte first.
+    fn fits<'a>(self, at_boundary: bool, mut outward: impl Iterator<Item = &'a u8>) -> bool {
+        match self {
+            Self::Word => at_boundary,
+            Self::Letter => outward.next().is_some_and(u8::is_ascii_alphabetic),
+            Self::Colon => outward.find(|&&byte| byte != b' ') == Some(&b':'),
+            Self::Number => {
+                let mut near = outward.take(5);
+                near.find(|byte| byte.is_ascii_alphanumeric()).is_some_and(u8::is_ascii_digit)
+            }
+        }
+    }
+}
+
+fn count_numbers(text: &[u8]) -> usize {
+    text.split(|byte| !byte.is_ascii_digit()).filter(|digits| !digits.is_empty()).count()
+}
+
+/// Whether a word or a number ends just before `at`. The humps of `camelCase` are words.
+fn is_boundary(line: &[u8], at: usize) -> bool {
+    match line.split_at(at) {
+        // An escaped line end or colour, as in a log that holds JSON.
+        ([.., b'\\', b'n' | b'r' | b't'] | [.., b'0'..=b'9', b'm'], _) => true,
+        ([.., b'A'..=b'Z'], [b'A'..=b'Z', b'a'..=b'z', ..]) => true,
+        ([.., b'a'..=b'z'], [b'a'..=b'z', ..])
+        | ([.., b'A'..=b'Z'], [b'a'..=b'z' | b'A'..=b'Z', ..])
+        | ([.., b'0'..=b'9'] | [.., b'0'..=b'9', b'.'], [b'0'..=b'9', ..])
+        | ([.., b'0'..=b'9'], [b'.', b'0'..=b'9', ..]) => false,
+        _ => true,
+    }
+}

@@ -1,0 +1,205 @@
+//! Applies the rules to one line after another.
+
+use std::ops::Range;
+
+use gpu_core::classify::{Class, Verdict};
+use memchr::memmem;
+
+use crate::advice::advise;
+use crate::automaton::Hit;
+use crate::format::Weight;
+use crate::ranking::{Finding, Ranking, Tone};
+use crate::rulebook::{
+    FRAME, HEDGE, List, PROGRESS, RANK, RECOVERY, Rule, Rulebook, SEVERE, Vendor, WARNING,
+};
+use crate::sizes::Sizes;
+
+/// How many lines back `near` looks.
+const NEAR_LINES: u64 = 5;
+/// How many bytes a hedge such as "to avoid" reaches.
+const HEDGE_REACH: usize = 56;
+/// How far into a line its prefix, with the level and the rank, can go.
+const PREFIX: usize = 64;
+
+pub(crate) const UNRECOGNISED: &str = "unrecognised";
+
+#[derive(Clone)]
+pub(crate) struct Reader {
+    /// Counts the lines read. It starts high, so that the 0 in `seen` is near no line.
+    now: u64,
+    /// For each list, the last line that had one of its phrases.
+    seen: Vec<u64>,
+    /// The column at which the line before named a frame of a Python traceback.
+    frame: Option<usize>,
+    pub(crate) ranking: Ranking,
+    hits: Vec<Hit>,
+    markers: Vec<(usize, Range<usize>)>,
+}
+
+impl Reader {
+    pub(crate) fn new(book: &Rulebook) -> Self {
+        Self {
+            now: NEAR_LINES,
+            seen: vec![0; book.lists],
+            frame: None,
+            ranking: Ranking::default(),
+            hits: Vec::new(),
+            markers: Vec::new(),
+        }
+    }
+
+    /// `number` is `None` for text that is not part of the log.
+    pub(crate) fn read(&mut self, book: &Rulebook, line: &[u8], number: Option<u64>) {
+        self.now += 1;
+        let rank_at = self.find_phrases(book, line);
+        let frame = self.on_line(FRAME).then(|| memmem::find(line, b"File \"")).flatten();
+        // A traceback quotes source code, indented under the name of its frame.
+        let quoted = std::mem::replace(&mut self.frame, frame)
+            .is_some_and(|column| line.get(column..column + 2) == Some(b"  "));
+        self.ranking.follow(line);
+        if quoted {
+            return;
+        }
+        match self.best_rule(book) {
+            Some((index, marker)) => {
+                let rule = &book.rules[index];
+                let finding = Finding {
+                    rule: index,
+                    class: rule.class,
+                    weight: rule.weight,
+                    tone: self.tone(&line[..marker.start]),
+                    rank: rank_at.and_then(|at| leading_number(&line[at..])),
+                    vendor: self.latest_vendor(book, rule.class),
+                    marker: marker.start,
+                    number,
+                };
+                self.ranking.offer(finding, line);
+            }
+            None if self.on_line(FRAME) => {}
+            None => self.ranking.pass(self.on_line(PROGRESS)),
+        }
+    }
+
+    /// Notes the lists and the markers that `line` has, and returns where it gives its rank.
+    fn find_phrases(&mut self, book: &Rulebook, line: &[u8]) -> Option<usize> {
+        self.markers.clear();
+        let (mut hedge_end, mut rank_at) = (None, None);
+        for (index, end) in book.automaton.find(line, &mut self.hits) {
+            let entry = &book.entries[index];
+            let Some(place) = entry.phrase.confirm(&book.automaton, line, end) else { continue };
+            if !entry.rules.is_empty() && !hedge_end.is_some_and(|at| hedges(line, at, place.start))
+            {
+                self.markers.push((index, place));
+            }
+            for &list in &entry.lists {
+                self.seen[list] = self.now;
+                match list {
+                    HEDGE => hedge_end = Some(end),
+                    RANK if end < PREFIX => rank_at = rank_at.or(Some(end)),
+                    _ => {}
+                }
+            }
+        }
+        rank_at
+    }
+
+    fn on_line(&self, list: List) -> bool {
+        self.seen[list] == self.now
+    }
+
+    fn best_rule(&self, book: &Rulebook) -> Option<(usize, Range<usize>)> {
+        let matches = self.markers.iter().filter_map(|(entry, place)| {
+            let mut rules = book.entries[*entry].rules.iter();
+            rules.find(|&&rule| self.holds(&book.rules[rule])).map(|&rule| (rule, place.clone()))
+        });
+        matches.min_by_key(|(rule, _)| *rule)
+    }
+
+    fn holds(&self, rule: &Rule) -> bool {
+        let within =
+            |lists: &[List], lines| lists.iter().any(|&l| self.now - self.seen[l] <= lines);
+        (rule.with.is_empty() || within(&rule.with, 0))
+            && (rule.near.is_empty() || within(&rule.near, NEAR_LINES))
+            && !within(&rule.unless, 0)
+    }
+
+    fn tone(&self, before_marker: &[u8]) -> Tone {
+        if self.on_line(RECOVERY) {
+            Tone::Recovering
+        } else if !self.on_line(SEVERE) && (self.on_line(WARNING) || has_level_w(before_marker)) {
+            Tone::Warning
+        } else {
+            Tone::Failure
+        }
+    }
+
+    /// The vendor named last. Host memory is no vendor's, unless the line itself names one.
+    fn latest_vendor(&self, book: &Rulebook, class: Class) -> Option<usize> {
+        let since = if class == Class::HostOom { self.now } else { 1 };
+        let seen = |&vendor: &usize| self.seen[book.vendors[vendor].words];
+        (0..book.vendors.len()).filter(|vendor| seen(vendor) >= since).max_by_key(seen)
+    }
+
+    /// `named`, or the stack that only borrows its words if that showed itself anywhere.
+    fn true_vendor(&self, book: &Rulebook, named: &str) -> String {
+        let imitator = |v: &&Vendor| v.imitates.as_deref() == Some(named) && self.seen[v.words] > 0;
+        book.vendors.iter().find(imitator).map_or(named, |vendor| &vendor.name).to_owned()
+    }
+
+    /// The weight of the root cause so far.
+    pub(crate) fn weight(&self) -> Option<Weight> {
+        self.ranking.root_cause().map(|kept| kept.finding.weight)
+    }
+
+    pub(crate) fn verdict(&self, book: &Rulebook) -> Verdict {
+        let vendor_of = |found: Option<usize>, class| {
+            let found = found
+                .or_else(|| self.latest_vendor(book, class).filter(|_| class != Class::HostOom));
+            found.map(|vendor| book.vendors[vendor].name.as_str())
+        };
+        let Some(kept) = self.ranking.root_cause() else {
+            let mut verdict = Verdict::new(Class::Other, UNRECOGNISED, "");
+            verdict.vendor = vendor_of(None, Class::Other).map(|name| self.true_vendor(book, name));
+            verdict.advice = crate::advice::NOTHING_FOUND.into();
+            return verdict;
+        };
+        let (finding, rule) = (&kept.finding, &book.rules[kept.finding.rule]);
+        let mut verdict = Verdict::new(rule.class, &rule.name, kept.evidence());
+        verdict.line = finding.number;
+        let vendor = rule.vendor.as_deref().or_else(|| vendor_of(finding.vendor, rule.class));
+        verdict.vendor = vendor.map(|name| self.true_vendor(book, name));
+        let sizes = if rule.class.smaller_batch_can_help() {
+            Sizes::stated(&book.templates, &kept.passage())
+        } else {
+            Sizes::default()
+        };
+        advise(&mut verdict, &sizes, rule.advice.as_deref());
+        verdict
+    }
+}
+
+/// Whether a hedge that ends at `hedge_end` is in the same clause as the marker at `marker`.
+fn hedges(line: &[u8], hedge_end: usize, marker: usize) -> bool {
+    let ends_clause = |pair: &[u8]| matches!(pair, [b'.' | b':' | b';' | b'!' | b']' | b')', b' ']);
+    line.get(hedge_end..marker)
+        .is_some_and(|between| between.len() <= HEDGE_REACH && !between.windows(2).any(ends_clause))
+}
+
+/// Whether a prefix has a one-letter warning level: `W0412 `, `[W412 `, `[W]`, `[W:` or `: W `.
+fn has_level_w(prefix: &[u8]) -> bool {
+    memchr::memchr_iter(b'W', &prefix[..prefix.len().min(PREFIX)]).any(|at| {
+        matches!(
+            prefix.split_at(at),
+            ([] | [.., b'[' | b':' | b' '], [b'W', b'0'..=b'1', b'0'..=b'9', b'0'..=b'9', ..])
+                | ([.., b'['], [b'W', b'0'..=b'9' | b' ' | b']' | b':', ..])
+                | ([] | [.., b':', b' '], [b'W', b' ', ..])
+        )
+    })
+}
+
+fn leading_number(text: &[u8]) -> Option<u32> {
+    let digits = text.iter().skip_while(|byte| !byte.is_ascii_digit());
+    digits.take_while(|byte| byte.is_ascii_digit()).try_fold(0u32, |number, digit| {
+        number.checked_mul(10)?.checked_add(u32::from(digit - b'0'))
+    })
+}

@@ -1,0 +1,199 @@
+//! Rules files joined into one automaton.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+
+use gpu_core::classify::Class;
+
+use crate::automaton::Automaton;
+use crate::format::{RuleEntry, RulesFile, Weight};
+use crate::phrase::Phrase;
+use crate::sizes::Template;
+
+/// The index of a list of phrases.
+pub(crate) type List = usize;
+
+/// The lists that mean something to the engine itself.
+const ENGINE_LISTS: [&str; 8] =
+    ["hedge", "warning", "severe", "recovery", "progress", "frame", "rank", "device"];
+pub(crate) const HEDGE: List = 0;
+pub(crate) const WARNING: List = 1;
+pub(crate) const SEVERE: List = 2;
+pub(crate) const RECOVERY: List = 3;
+pub(crate) const PROGRESS: List = 4;
+pub(crate) const FRAME: List = 5;
+pub(crate) const RANK: List = 6;
+/// Holds every vendor's words as well.
+const DEVICE: List = 7;
+
+/// Whose rules they are. On one line, the later of these wins a tie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Origin {
+    Neutral,
+    Backend,
+    User,
+}
+
+pub(crate) struct Rule {
+    pub(crate) name: String,
+    pub(crate) class: Class,
+    pub(crate) weight: Weight,
+    pub(crate) vendor: Option<String>,
+    pub(crate) advice: Option<String>,
+    pub(crate) origin: Origin,
+    any: Vec<List>,
+    pub(crate) with: Vec<List>,
+    pub(crate) near: Vec<List>,
+    pub(crate) unless: Vec<List>,
+}
+
+pub(crate) struct Vendor {
+    pub(crate) name: String,
+    pub(crate) words: List,
+    pub(crate) imitates: Option<String>,
+}
+
+/// A phrase, with all that follows from finding it.
+pub(crate) struct Entry {
+    pub(crate) phrase: Phrase,
+    pub(crate) lists: Vec<List>,
+    /// The rules that it sets off, best first.
+    pub(crate) rules: Vec<usize>,
+}
+
+pub(crate) struct Rulebook {
+    pub(crate) automaton: Automaton,
+    /// By the index of their keys in the automaton.
+    pub(crate) entries: Vec<Entry>,
+    /// Of the rules that match one line, the first wins.
+    pub(crate) rules: Vec<Rule>,
+    pub(crate) vendors: Vec<Vendor>,
+    pub(crate) templates: Vec<Template>,
+    pub(crate) lists: usize,
+}
+
+pub(crate) struct Builder {
+    named: BTreeMap<String, List>,
+    lists: Vec<Vec<Phrase>>,
+    rules: Vec<Rule>,
+    vendors: Vec<Vendor>,
+    templates: Vec<Template>,
+}
+
+impl Builder {
+    pub(crate) fn new() -> Self {
+        Self {
+            named: ENGINE_LISTS.into_iter().map(String::from).zip(0..).collect(),
+            lists: vec![Vec::new(); ENGINE_LISTS.len()],
+            rules: Vec::new(),
+            vendors: Vec::new(),
+            templates: Vec::new(),
+        }
+    }
+
+    /// Adds a file, which may use the lists of those before it.
+    pub(crate) fn add(&mut self, text: &str, origin: Origin) -> Result<(), String> {
+        let file = RulesFile::parse(text)?;
+        for (name, phrases) in file.words {
+            let list = self.named(name);
+            self.extend(list, &phrases)?;
+        }
+        for (name, vendor) in file.vendors {
+            let words = self.named(format!("vendors.{name}"));
+            self.extend(words, &vendor.words)?;
+            self.extend(DEVICE, &vendor.words)?;
+            self.vendors.push(Vendor { name, words, imitates: vendor.imitates });
+        }
+        for (figure, templates) in file.sizes {
+            for template in templates {
+                self.templates.push(Template::parse(figure, &template)?);
+            }
+        }
+        for mut entry in file.rules {
+            let name = entry.name.clone();
+            entry.vendor = entry.vendor.or_else(|| file.vendor.clone());
+            self.rule(entry, origin).map_err(|cause| format!("in the rule {name:?}: {cause}"))?;
+        }
+        Ok(())
+    }
+
+    fn named(&mut self, name: String) -> List {
+        *self.named.entry(name).or_insert_with(|| {
+            self.lists.push(Vec::new());
+            self.lists.len() - 1
+        })
+    }
+
+    fn extend(&mut self, list: List, phrases: &[String]) -> Result<(), String> {
+        for phrase in phrases {
+            self.lists[list].push(Phrase::parse(phrase)?);
+        }
+        Ok(())
+    }
+
+    /// The lists that `items` name with `@`, and a new one for the phrases among them.
+    fn condition(&mut self, items: Vec<String>) -> Result<Vec<List>, String> {
+        let (names, phrases): (Vec<_>, Vec<_>) =
+            items.into_iter().partition(|i| i.starts_with('@'));
+        let find = |name: &String| {
+            self.named.get(&name[1..]).copied().ok_or_else(|| format!("there is no list {name}"))
+        };
+        let mut lists = names.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+        if !phrases.is_empty() {
+            lists.push(self.lists.len());
+            self.lists.push(Vec::new());
+            self.extend(self.lists.len() - 1, &phrases)?;
+        }
+        Ok(lists)
+    }
+
+    fn rule(&mut self, entry: RuleEntry, origin: Origin) -> Result<(), String> {
+        if entry.any.is_empty() {
+            return Err("`any` needs at least one phrase".into());
+        }
+        let usual =
+            if entry.class == Class::SuspectedOom { Weight::Symptom } else { Weight::Cause };
+        let rule = Rule {
+            name: entry.name,
+            class: entry.class,
+            weight: entry.weight.unwrap_or(usual),
+            vendor: entry.vendor,
+            advice: entry.advice,
+            origin,
+            any: self.condition(entry.any)?,
+            with: self.condition(entry.with)?,
+            near: self.condition(entry.near)?,
+            unless: self.condition(entry.unless)?,
+        };
+        self.rules.push(rule);
+        Ok(())
+    }
+
+    pub(crate) fn finish(self) -> Rulebook {
+        let Self { lists, mut rules, vendors, templates, .. } = self;
+        rules.sort_by_key(|rule| {
+            let narrow = !rule.with.is_empty() || !rule.near.is_empty();
+            Reverse((rule.origin == Origin::User, rule.weight, narrow, rule.origin))
+        });
+        let mut set_off = vec![Vec::new(); lists.len()];
+        for (index, rule) in rules.iter().enumerate() {
+            rule.any.iter().for_each(|&list| set_off[list].push(index));
+        }
+        let mut entries = Vec::new();
+        let mut known = HashMap::new();
+        for (list, phrases) in lists.iter().enumerate() {
+            for phrase in phrases {
+                let index = *known.entry(phrase).or_insert_with(|| {
+                    entries.push(Entry { phrase: phrase.clone(), lists: vec![], rules: vec![] });
+                    entries.len() - 1
+                });
+                entries[index].lists.push(list);
+                entries[index].rules.extend(&set_off[list]);
+                entries[index].rules.sort_unstable();
+            }
+        }
+        let keys: Vec<_> = entries.iter().map(|entry| entry.phrase.key.as_slice()).collect();
+        let automaton = Automaton::new(&keys);
+        Rulebook { automaton, entries, rules, vendors, templates, lists: lists.len() }
+    }
+}

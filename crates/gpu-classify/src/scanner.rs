@@ -1,0 +1,106 @@
+//! Reads a program's output as it arrives.
+
+use std::collections::VecDeque;
+use std::process::ExitStatus;
+use std::{fmt, io};
+
+use gpu_core::classify::{Failure, Verdict};
+
+use crate::Classifier;
+use crate::lines::Lines;
+use crate::reader::Reader;
+
+/// How much of the end of the log is kept for the classifiers that are not made of rules.
+const TAIL: usize = 64 << 10;
+
+/// Reads output of any length, cut anywhere, in under 1 MiB. Made by [`Classifier::scanner`].
+///
+/// It is also an [`io::Write`], so `io::copy` can feed it.
+#[derive(Clone)]
+pub struct Scanner {
+    classifier: Classifier,
+    stderr: Lines,
+    stdout: Lines,
+    reader: Reader,
+    tail: VecDeque<u8>,
+}
+
+impl Scanner {
+    pub(crate) fn new(classifier: Classifier) -> Self {
+        let reader = Reader::new(classifier.book());
+        let (stderr, stdout) = Default::default();
+        Self { classifier, stderr, stdout, reader, tail: VecDeque::new() }
+    }
+
+    /// Reads the next bytes of stderr, or of a log.
+    pub fn feed(&mut self, bytes: &[u8]) {
+        let book = self.classifier.book();
+        self.stderr.feed(bytes, &mut |line, number| self.reader.read(book, line, Some(number)));
+        self.keep_tail(bytes);
+    }
+
+    /// Reads the next bytes of stdout, whose unfinished lines do not mix with those of stderr.
+    pub fn feed_stdout(&mut self, bytes: &[u8]) {
+        let book = self.classifier.book();
+        self.stdout.feed(bytes, &mut |line, _| self.reader.read(book, line, None));
+        self.keep_tail(bytes);
+    }
+
+    /// The verdict on all that was fed so far, given how the process ended if that is known.
+    ///
+    /// If nothing is recognised, its class is `Other` and its rule is `unrecognised`.
+    pub fn verdict(&self, status: Option<ExitStatus>) -> Verdict {
+        let ours = self.clone().conclude(&[], status).verdict(self.classifier.book());
+        let tail: Vec<_> = self.tail.iter().copied().collect();
+        let mut failure = Failure::default().with_stderr(&tail);
+        failure.status = status;
+        self.classifier.consult_others(ours, &failure)
+    }
+
+    fn keep_tail(&mut self, bytes: &[u8]) {
+        if self.classifier.has_others() {
+            self.tail.extend(&bytes[bytes.len().saturating_sub(TAIL)..]);
+            self.tail.drain(..self.tail.len().saturating_sub(TAIL));
+        }
+    }
+
+    /// Ends the log, then reads an error's `messages`, innermost first, and the exit status.
+    pub(crate) fn conclude(self, messages: &[String], status: Option<ExitStatus>) -> Reader {
+        let Self { classifier, mut stderr, mut stdout, mut reader, .. } = self;
+        let book = classifier.book();
+        stdout.flush(&mut |line, _| reader.read(book, line, None));
+        stderr.flush(&mut |line, number| reader.read(book, line, Some(number)));
+        if status.is_some() || !messages.is_empty() {
+            reader.ranking.forget_warnings(false);
+        }
+        let ending = status.filter(|status| !status.success()).map(describe);
+        for text in messages.iter().chain(&ending) {
+            let visit = &mut |line: &[u8], _| reader.read(book, line, None);
+            stderr.feed(text.as_bytes(), visit);
+            stderr.flush(visit);
+        }
+        reader
+    }
+}
+
+/// The status in the words of the standard library: `exit status: 3` or `signal: 9 (SIGKILL)`.
+fn describe(status: ExitStatus) -> String {
+    format!("the process ended with {status}")
+}
+
+impl io::Write for Scanner {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.feed(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Scanner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scanner").field("classifier", &self.classifier).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,140 @@
+//! Reads the sizes that a message states.
+
+use std::collections::BTreeMap;
+
+use crate::format::Figure;
+use crate::phrase::fold;
+
+/// The words around a size, such as `tried to allocate {}`.
+pub(crate) struct Template {
+    figure: Figure,
+    before: String,
+    after: String,
+    /// Written `{bytes}`: a bare number counts as a size.
+    unit_optional: bool,
+}
+
+impl Template {
+    pub(crate) fn parse(figure: Figure, text: &str) -> Result<Self, String> {
+        let bare = text.split_once("{bytes}");
+        let (before, after) = bare
+            .or_else(|| text.split_once("{}"))
+            .ok_or_else(|| format!("the size pattern {text:?} needs a {{}} or a {{bytes}}"))?;
+        Ok(Self { figure, before: fold(before), after: fold(after), unit_optional: bare.is_some() })
+    }
+}
+
+/// A number in a line, with its unit if it has one.
+struct Quantity {
+    bytes: u64,
+    /// The value of its last digit, in bytes.
+    precision: u64,
+    has_unit: bool,
+    /// The length of its text.
+    length: usize,
+}
+
+impl Quantity {
+    /// Reads the one that `text` starts with. All units are binary, as allocators mean them.
+    fn parse(text: &str) -> Option<Self> {
+        let number = &text[..number_length(text.as_bytes())];
+        let after = text[number.len()..].trim_start_matches([' ', '[', ']']);
+        let word = &after[..after.bytes().take_while(u8::is_ascii_alphabetic).count()];
+        let unit = unit_size(word);
+        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+        let digits: u128 = format!("{}{fraction}", whole.replace(',', "")).parse().ok()?;
+        let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
+        let unit_bytes = u128::from(unit.unwrap_or(1));
+        Some(Self {
+            bytes: (digits.checked_mul(unit_bytes)? / scale).try_into().ok()?,
+            precision: (unit_bytes / scale).max(1) as u64,
+            has_unit: unit.is_some(),
+            length: unit.map_or(number.len(), |_| text.len() - after.len() + word.len()),
+        })
+    }
+
+    /// Whether this is `rounded` given more exactly.
+    fn refines(&self, rounded: &Self) -> bool {
+        self.precision == 1 && self.bytes.abs_diff(rounded.bytes) < rounded.precision
+    }
+}
+
+/// The length of the `1,234.5` that `text` starts with.
+fn number_length(text: &[u8]) -> usize {
+    let digits = |at: usize| text[at..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+    let mut end = digits(0);
+    while text.get(end) == Some(&b',') && digits(end + 1) == 3 {
+        end += 4;
+    }
+    if text.get(end) == Some(&b'.') && digits(end + 1) > 0 {
+        end += 1 + digits(end + 1);
+    }
+    end
+}
+
+fn unit_size(word: &str) -> Option<u64> {
+    let word = word.to_ascii_lowercase();
+    if matches!(word.as_str(), "b" | "byte" | "bytes") {
+        return Some(1);
+    }
+    let (prefix, rest) = word.split_at_checked(1)?;
+    let power = "kmgtpe".find(prefix)? + 1;
+    matches!(rest, "" | "b" | "i" | "ib" | "bytes").then_some(1 << (10 * power))
+}
+
+/// The sizes that a failure states, in bytes.
+#[derive(Default)]
+pub(crate) struct Sizes(BTreeMap<Figure, u64>);
+
+impl Sizes {
+    /// The first statement of each figure in `passage` counts, unless a later one is more exact.
+    pub(crate) fn stated(templates: &[Template], passage: &str) -> Self {
+        let mut found = BTreeMap::<Figure, Quantity>::new();
+        for (figure, quantity) in passage.lines().flat_map(|line| statements(templates, line)) {
+            if found.get(&figure).is_none_or(|first| quantity.refines(first)) {
+                found.insert(figure, quantity);
+            }
+        }
+        found.into_iter().map(|(figure, quantity)| (figure, quantity.bytes)).collect()
+    }
+
+    pub(crate) fn get(&self, figure: Figure) -> Option<u64> {
+        self.0.get(&figure).copied()
+    }
+}
+
+impl FromIterator<(Figure, u64)> for Sizes {
+    fn from_iter<I: IntoIterator<Item = (Figure, u64)>>(figures: I) -> Self {
+        Self(figures.into_iter().collect())
+    }
+}
+
+/// The quantities of `line` that a template explains. The template with the most words wins.
+fn statements(templates: &[Template], line: &str) -> Vec<(Figure, Quantity)> {
+    let folded = fold(line);
+    let mut found = Vec::<(Figure, Quantity)>::new();
+    let (mut rest, mut position, mut last_end) = (line, 0, None);
+    while let Some(at) = rest.find(|c: char| c.is_ascii_digit()) {
+        let quantity = Quantity::parse(&rest[at..]);
+        let end =
+            at + quantity.as_ref().map_or(number_length(&rest.as_bytes()[at..]), |q| q.length);
+        let start = position + fold(&rest[..at]).len();
+        position = start + fold(&rest[at..end]).len();
+        rest = &rest[end..];
+        let Some(quantity) = quantity else { continue };
+        let fitting = templates.iter().filter(|template| {
+            (quantity.has_unit || template.unit_optional)
+                && folded[..start].ends_with(&template.before)
+                && folded[position..].starts_with(&template.after)
+        });
+        let best = fitting.max_by_key(|template| template.before.len() + template.after.len());
+        // As in `1.50 GiB (1610612736 bytes)`.
+        let restated =
+            found.last().filter(|(_, last)| last_end == Some(start) && quantity.refines(last));
+        if let Some(figure) = restated.map(|(figure, _)| *figure).or(best.map(|t| t.figure)) {
+            found.push((figure, quantity));
+            last_end = Some(position);
+        }
+    }
+    found
+}
