@@ -1,0 +1,3 @@
+//! The pool's lock.
+
+pub(crate) use parking_lot::Mutex;
