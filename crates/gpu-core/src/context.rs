@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::RwLock;
 
@@ -128,6 +128,11 @@ impl Context {
         PeakScope { pool: Arc::clone(&self.0.pool), token: Some(self.0.pool.begin_peak()) }
     }
 
+    /// A reference that does not keep the device open.
+    pub fn downgrade(&self) -> WeakContext {
+        WeakContext(Arc::downgrade(&self.0))
+    }
+
     /// Calls the device, unless it is lost, and remembers if the call finds it so.
     pub(crate) fn call<T>(&self, call: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
         match self.0.lost.get() {
@@ -173,6 +178,17 @@ impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let DeviceInfo { backend, index, name, .. } = self.info();
         write!(f, "{backend}:{index} ({name})")
+    }
+}
+
+/// A reference to a [`Context`] that does not keep it open.
+#[derive(Clone)]
+pub struct WeakContext(Weak<Shared>);
+
+impl WeakContext {
+    /// The context, if it or any of its streams and buffers is still held.
+    pub fn upgrade(&self) -> Option<Context> {
+        self.0.upgrade().map(Context)
     }
 }
 

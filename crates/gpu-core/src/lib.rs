@@ -33,7 +33,7 @@ pub use bytemuck::Pod;
 
 pub use buffer::{Buffer, Slice, SliceMut};
 pub use classify::ErrorClassifier;
-pub use context::{Context, PeakScope, PressureCallback};
+pub use context::{Context, PeakScope, PressureCallback, WeakContext};
 pub use device::Device;
 pub use error::{DriverCode, Error, ErrorKind, Result, Shortfall};
 pub use event::Event;

@@ -1,0 +1,1 @@
+//! Batched jobs on a [`Gpu`](crate::Gpu).
