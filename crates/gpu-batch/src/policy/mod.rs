@@ -1,0 +1,9 @@
+//! The policies that come with the crate.
+
+mod adaptive;
+mod doubling;
+mod fixed;
+
+pub use adaptive::Adaptive;
+pub use doubling::Doubling;
+pub(crate) use fixed::Fixed;
