@@ -80,7 +80,8 @@ impl<E> Fault<E> {
     }
 
     fn new(cause: Cause<E>, verdict: Option<Verdict>) -> Self {
-        let unrecognised = || Verdict::new(Class::Other, "none", cause.as_error().to_string());
+        let unrecognised =
+            || Verdict::new(Class::Other, "unrecognised", cause.as_error().to_string());
         Self { verdict: verdict.unwrap_or_else(unrecognised), cause }
     }
 
