@@ -1,0 +1,14 @@
+//! Everything that reads a trace.
+
+mod input;
+mod pickle;
+mod replay;
+mod rows;
+mod snapshot;
+mod stacks;
+mod trace;
+
+pub use input::read;
+pub use replay::{Calls, MinCapacity, Outcome, Replay};
+pub use stacks::SourceLine;
+pub use trace::Trace;

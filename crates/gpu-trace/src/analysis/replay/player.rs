@@ -1,0 +1,136 @@
+//! Plays a script through the pool that users get, on a simulated device.
+
+use std::sync::Arc;
+
+use gpu_core::pool::PoolOptions;
+use gpu_core::{Buffer, Context, ErrorKind, Result, Stream};
+use gpu_headroom_sim::{Progress, SimDevice};
+use gpu_pool::Pool;
+
+use crate::analysis::trace::{Event, MOST_BYTES, StreamIndex, Trace};
+
+/// One step. Blocks are named by slots that are reused, so that a replay's own memory stays small.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Op {
+    Alloc { slot: u32, stream: StreamIndex, bytes: u64 },
+    Use { slot: u32, stream: StreamIndex },
+    Free { slot: u32 },
+    Sync { stream: StreamIndex },
+    SyncAll,
+}
+
+/// A trace with only what the program itself did.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Script {
+    pub(crate) ops: Vec<Op>,
+    pub(crate) allocs: u64,
+    pub(crate) streams: usize,
+    pub(crate) peak_live: u64,
+    slots: u32,
+}
+
+impl Script {
+    /// With `failures`, each request that failed is made too, and freed at once.
+    pub(crate) fn new(trace: &Trace, failures: bool) -> Self {
+        let mut script = Self { streams: trace.streams, ..Self::default() };
+        let (mut slot_of, mut spare, mut live) = (vec![0; trace.blocks.len()], Vec::new(), 0);
+        for event in &trace.events {
+            let op = match *event {
+                Event::Alloc(id) => {
+                    let block = trace.block(id);
+                    slot_of[id as usize] =
+                        script.alloc(block.bytes, block.stream, live, spare.pop());
+                    live += block.bytes;
+                    continue;
+                }
+                Event::Fail(index) if failures => {
+                    let failure = &trace.failures[index as usize];
+                    let slot = script.alloc(
+                        failure.bytes.min(MOST_BYTES + 1),
+                        failure.stream,
+                        live,
+                        spare.pop(),
+                    );
+                    Op::Free { slot }
+                }
+                Event::Free(id) => {
+                    live -= trace.block(id).bytes;
+                    Op::Free { slot: slot_of[id as usize] }
+                }
+                Event::Use(id, stream) => Op::Use { slot: slot_of[id as usize], stream },
+                Event::Sync(stream) => Op::Sync { stream },
+                Event::SyncAll => Op::SyncAll,
+                _ => continue,
+            };
+            if let Op::Free { slot } = op {
+                spare.push(slot);
+            }
+            script.ops.push(op);
+        }
+        script
+    }
+
+    fn alloc(&mut self, bytes: u64, stream: StreamIndex, live: u64, spare: Option<u32>) -> u32 {
+        let slot = spare.unwrap_or(self.slots);
+        self.slots = self.slots.max(slot + 1);
+        self.allocs += 1;
+        self.peak_live = self.peak_live.max(live + bytes);
+        self.ops.push(Op::Alloc { slot, stream, bytes });
+        slot
+    }
+}
+
+pub(crate) struct Player<'a> {
+    script: &'a Script,
+    pub(crate) buffers: Vec<Option<Buffer>>,
+    streams: Vec<Stream>,
+    pub(crate) context: Context,
+    pub(crate) sim: Arc<SimDevice>,
+}
+
+impl<'a> Player<'a> {
+    pub(crate) fn new(script: &'a Script, capacity: u64, options: &PoolOptions) -> Result<Self> {
+        let sim = SimDevice::builder().capacity(capacity).progress(Progress::Manual);
+        let sim = sim.free_completes_all(true).build();
+        let context = Context::new(Arc::new(Pool::new(sim.clone(), options)?));
+        let streams = (0..script.streams).map(|_| context.stream()).collect::<Result<_>>()?;
+        let buffers = (0..script.slots).map(|_| None).collect();
+        Ok(Self { script, buffers, streams, context, sim })
+    }
+
+    /// Returns how many ops were done before memory ran out: all of them, if it did not.
+    pub(crate) fn play(&mut self) -> Result<usize> {
+        for (done, &op) in self.script.ops.iter().enumerate() {
+            if let Err(error) = self.step(op) {
+                return if error.kind() == ErrorKind::OutOfMemory { Ok(done) } else { Err(error) };
+            }
+        }
+        Ok(self.script.ops.len())
+    }
+
+    #[inline]
+    pub(crate) fn step(&mut self, op: Op) -> Result<()> {
+        match op {
+            Op::Alloc { slot, stream, bytes } => {
+                let buffer = self.streams[usize::from(stream)].alloc(bytes as usize)?;
+                self.buffers[slot as usize] = Some(buffer);
+            }
+            Op::Use { slot, stream } => {
+                if let Some(buffer) = &self.buffers[slot as usize] {
+                    buffer.record_use(&self.streams[usize::from(stream)])?;
+                }
+            }
+            Op::Free { slot } => self.buffers[slot as usize] = None,
+            // The device finishes by itself, so the pool has to find that out.
+            Op::Sync { stream } => self.sim.complete(self.streams[usize::from(stream)].raw()),
+            Op::SyncAll => self.sim.complete_all(),
+        }
+        Ok(())
+    }
+
+    /// Frees what the script left live, and lets the device finish.
+    pub(crate) fn clear(&mut self) {
+        self.buffers.fill_with(|| None);
+        self.sim.complete_all();
+    }
+}

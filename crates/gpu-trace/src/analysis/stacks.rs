@@ -1,0 +1,185 @@
+//! Call stacks, reduced to the line of the user's own code that they are charged to.
+
+use std::fmt;
+
+use indexmap::IndexSet;
+use serde::Serialize;
+
+/// An index into [`Stacks`]. Equal stacks have equal ids.
+pub(crate) type StackId = u32;
+/// An index into [`Stacks`]. Many stacks share a line.
+pub(crate) type LineId = u32;
+
+/// Stands for a stack, and a line, that was not recorded.
+pub(crate) const UNKNOWN: u32 = 0;
+
+/// Parts of a path that mark code which the user installed, not wrote.
+const LIBRARY_FOLDERS: [&str; 6] = [
+    "/site-packages/",
+    "/dist-packages/",
+    "/lib/python",
+    "/torch/",
+    "/torch_npu/",
+    "/torchinductor_",
+];
+const NATIVE_SUFFIXES: [&str; 9] =
+    [".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".hip", ".so"];
+/// Functions of PyTorch and its ecosystem that loop over a model's layers or parameters.
+const MODEL_WALKS: [&str; 4] = ["_apply", "backward", "from_pretrained", "load_state_dict"];
+
+/// A place in a program's source.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[non_exhaustive]
+pub struct SourceLine {
+    /// The path as the program knew it. Empty if no stack was recorded.
+    pub file: String,
+    /// The line number, or 0.
+    pub line: u64,
+    /// The enclosing function, where it is known.
+    pub function: String,
+}
+
+impl fmt::Display for SourceLine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.file.as_str(), self.function.as_str()) {
+            ("", "") => f.write_str("(no stack recorded)"),
+            ("", function) => write!(f, "({function})"),
+            (file, "") => write!(f, "{file}:{}", self.line),
+            (file, function) => write!(f, "{file}:{} in {function}", self.line),
+        }
+    }
+}
+
+/// What one frame says about the stack that it is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Frame {
+    pub(crate) line: LineId,
+    owner: Owner,
+    role: Role,
+}
+
+/// Whose code a frame is, best to blame first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Owner {
+    User,
+    Library,
+    Native,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Role {
+    Plain,
+    ModuleCall,
+    ModelWalk,
+    Autograd,
+}
+
+/// Whether a stack can come round many times within one step of a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Depth {
+    /// Nothing says so.
+    Step,
+    /// It is in a module that another module called.
+    Layer,
+    /// It is in a loop over a model's parts, or too little is known of it.
+    Inner,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stack {
+    pub(crate) line: LineId,
+    pub(crate) depth: Depth,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Stacks {
+    lines: IndexSet<SourceLine>,
+    stacks: Vec<Stack>,
+}
+
+impl Stacks {
+    pub(crate) fn new() -> Self {
+        let stacks = vec![Stack { line: UNKNOWN, depth: Depth::Inner }];
+        Self { lines: IndexSet::from([SourceLine::default()]), stacks }
+    }
+
+    pub(crate) fn get(&self, id: StackId) -> Stack {
+        self.stacks[id as usize]
+    }
+
+    pub(crate) fn line(&self, id: LineId) -> &SourceLine {
+        &self.lines[id as usize]
+    }
+
+    pub(crate) fn line_count(&self) -> usize {
+        self.lines.len()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.stacks.len() == 1
+    }
+
+    /// Adds a stack of which only the caller is known.
+    pub(crate) fn add_site(&mut self, file: &str, line: u64) -> StackId {
+        let line = self.intern(file, line, "");
+        self.push(Stack { line, depth: Depth::Step })
+    }
+
+    pub(crate) fn frame(&mut self, file: &str, line: u64, function: &str) -> Frame {
+        let path = format!("/{}", file.replace('\\', "/").to_lowercase());
+        let owner = owner_of(&path);
+        let role = match owner {
+            Owner::Native if function.starts_with("torch::autograd::Engine::") => Role::Autograd,
+            Owner::Library if function == "_call_impl" => Role::ModuleCall,
+            Owner::Library if MODEL_WALKS.contains(&function) => Role::ModelWalk,
+            Owner::Library if path.contains("/torch/optim/") => Role::ModelWalk,
+            _ => Role::Plain,
+        };
+        let line = if owner == Owner::Native { UNKNOWN } else { self.intern(file, line, function) };
+        Frame { line, owner, role }
+    }
+
+    /// Adds a stack, given innermost frame first.
+    pub(crate) fn add(&mut self, frames: &[Frame]) -> StackId {
+        let count = |role| frames.iter().filter(|frame| frame.role == role).count();
+        let line = match frames.iter().min_by_key(|frame| frame.owner) {
+            Some(frame) if frame.owner != Owner::Native => frame.line,
+            // The backward pass runs on a thread that has no Python frames.
+            _ if count(Role::Autograd) > 0 => self.intern("", 0, "backward pass"),
+            _ => return UNKNOWN,
+        };
+        let depth = if count(Role::ModelWalk) + count(Role::Autograd) > 0 {
+            Depth::Inner
+        } else if count(Role::ModuleCall) > 1 {
+            Depth::Layer
+        } else {
+            Depth::Step
+        };
+        self.push(Stack { line, depth })
+    }
+
+    fn push(&mut self, stack: Stack) -> StackId {
+        self.stacks.push(stack);
+        (self.stacks.len() - 1) as StackId
+    }
+
+    fn intern(&mut self, file: &str, line: u64, function: &str) -> LineId {
+        let line = SourceLine { file: file.into(), line, function: function.into() };
+        self.lines.insert_full(line).0 as LineId
+    }
+}
+
+/// `path` is in lower case, with forward slashes and a leading one.
+fn owner_of(path: &str) -> Owner {
+    let is_generated = ["/<frozen ", "/<eval_with_key>"].iter().any(|tag| path.starts_with(tag));
+    if matches!(path, "/" | "/??" | "/<unknown>")
+        || NATIVE_SUFFIXES.iter().any(|suffix| path.ends_with(suffix))
+        || path.contains(".so.")
+    {
+        Owner::Native
+    } else if is_generated || LIBRARY_FOLDERS.iter().any(|folder| path.contains(folder)) {
+        Owner::Library
+    } else {
+        Owner::User
+    }
+}
