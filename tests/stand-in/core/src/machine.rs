@@ -1,0 +1,224 @@
+//! The devices, the handles, and the record of broken rules.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use gpu_core::ErrorKind;
+use gpu_core::device::{RawEvent, RawGraph, RawPage, RawStream};
+use gpu_headroom_sim::{SimDevice, ViolationKind};
+
+use crate::capture::OpenCapture;
+use crate::{Outcome, Refusal, Settings, Vendor};
+
+/// One bug tends to repeat, and the first reports are those that explain it.
+const MOST_VIOLATIONS: usize = 100;
+
+thread_local! {
+    static CURRENT: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+/// Handles to things of one kind, each with its device.
+pub(crate) type Table<T> = HashMap<u64, (usize, T)>;
+
+/// Simulated devices behind handles that are unique in the process and never used twice.
+///
+/// Devices are named by their index, and everything else by its handle or address.
+pub struct Machine {
+    settings: Settings,
+    pub(crate) devices: Vec<Arc<SimDevice>>,
+    /// The exported function that is running.
+    function: &'static str,
+    next_handle: u64,
+    pub(crate) planned: Vec<(String, i32)>,
+    pub(crate) function_faults: u64,
+    pub(crate) violations: Vec<String>,
+
+    pub(crate) streams: Table<RawStream>,
+    pub(crate) default_streams: HashMap<usize, u64>,
+    pub(crate) events: Table<RawEvent>,
+    pub(crate) graphs: Table<Arc<RawGraph>>,
+    pub(crate) captures: Vec<OpenCapture>,
+
+    pub(crate) pages: Table<(RawPage, u64)>,
+    // These four go by address, and hold sizes.
+    pub(crate) allocations: Table<u64>,
+    pub(crate) reservations: Table<u64>,
+    pub(crate) pinned: BTreeMap<u64, (usize, u64)>,
+    pub(crate) mappings: BTreeMap<u64, (usize, u64)>,
+    /// The mappings that nothing may touch yet.
+    pub(crate) without_access: Vec<std::ops::Range<u64>>,
+}
+
+impl Machine {
+    pub(crate) fn new<V: Vendor>() -> Self {
+        let settings = Settings::from_environment::<V>();
+        let device = |index: usize| {
+            let device = SimDevice::builder()
+                .capacity(settings.capacity)
+                .paging(settings.paging)
+                .progress(settings.progress)
+                .seed(settings.seed.wrapping_add(index as u64))
+                .info(|info| info.index = index);
+            V::tune(device).build()
+        };
+        Self {
+            devices: (0..settings.devices).map(device).collect(),
+            settings,
+            function: "",
+            next_handle: 0x1000,
+            planned: Vec::new(),
+            function_faults: 0,
+            violations: Vec::new(),
+            streams: Table::new(),
+            default_streams: HashMap::new(),
+            events: Table::new(),
+            graphs: Table::new(),
+            captures: Vec::new(),
+            pages: Table::new(),
+            allocations: Table::new(),
+            reservations: Table::new(),
+            pinned: BTreeMap::new(),
+            mappings: BTreeMap::new(),
+            without_access: Vec::new(),
+        }
+    }
+
+    /// What the stand-in poses as.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The index of the device that a vendor's API numbers `ordinal`.
+    pub fn device(&self, ordinal: i32) -> Outcome<usize> {
+        let index = usize::try_from(ordinal).ok();
+        index.filter(|&index| index < self.devices.len()).ok_or(Refusal::BadDevice)
+    }
+
+    /// The simulator behind a device, for what this type does not offer.
+    pub fn sim(&self, device: usize) -> &SimDevice {
+        &self.devices[device]
+    }
+
+    /// This thread's device, if it has one.
+    pub fn current(&self) -> Option<usize> {
+        CURRENT.get()
+    }
+
+    /// Binds this thread to a device, or to none.
+    pub fn set_current(&mut self, device: Option<usize>) {
+        CURRENT.set(device);
+    }
+
+    /// This thread's device. Having none is a violation.
+    pub fn bound(&mut self) -> Outcome<usize> {
+        self.current().ok_or_else(|| self.violation(Refusal::NotBound, "the thread is not bound"))
+    }
+
+    /// A number that no other handle has, and that is fit to be used as a pointer.
+    pub fn new_handle(&mut self) -> u64 {
+        self.next_handle += 16;
+        self.next_handle
+    }
+
+    /// Records that the caller broke a rule, and returns `refusal`.
+    pub fn violation(&mut self, refusal: Refusal, what: impl std::fmt::Display) -> Refusal {
+        if self.violations.len() < MOST_VIOLATIONS {
+            let violation = format!("{}: {what}", self.function);
+            eprintln!("stand-in: violation: {violation}");
+            self.violations.push(violation);
+        }
+        refusal
+    }
+
+    /// A [`Refusal::BadValue`] and a violation, unless `holds`.
+    pub fn require(&mut self, holds: bool, otherwise: &str) -> Outcome {
+        if holds { Ok(()) } else { Err(self.violation(Refusal::BadValue, otherwise)) }
+    }
+
+    /// Writes a result through an out-parameter. A null one is a violation.
+    ///
+    /// # Safety
+    ///
+    /// `out` is null or valid for writing.
+    pub unsafe fn write<T>(&mut self, out: *mut T, value: T) -> Outcome {
+        self.require(!out.is_null(), "an out-parameter is null")?;
+        // SAFETY: the caller's promise.
+        unsafe { out.write(value) };
+        Ok(())
+    }
+
+    pub(crate) fn begin_call(&mut self, function: &'static str) -> Outcome {
+        self.function = function;
+        let is_ours = |(name, _): &(String, i32)| name == function;
+        let once = self.planned.iter().position(is_ours).map(|at| self.planned.remove(at).1);
+        let always = || self.settings.failing.iter().find(|&entry| is_ours(entry)).map(|e| e.1);
+        let Some(status) = once.or_else(always) else { return Ok(()) };
+        self.function_faults += 1;
+        Err(Refusal::Status(status))
+    }
+
+    /// Takes over what the simulators have found, and returns the kind of the newest.
+    pub(crate) fn collect_violations(&mut self) -> Option<ViolationKind> {
+        let found: Vec<_> = self.devices.iter().flat_map(|sim| sim.take_violations()).collect();
+        for violation in &found {
+            self.violation(Refusal::BadValue, violation);
+        }
+        found.last().map(|violation| violation.kind)
+    }
+
+    /// Calls a simulator, which checks every handle and range that it is given.
+    pub(crate) fn on<T>(
+        &mut self,
+        device: usize,
+        call: impl FnOnce(&SimDevice) -> gpu_core::Result<T>,
+    ) -> Outcome<T> {
+        call(&self.devices[device]).map_err(|error| match error.kind() {
+            ErrorKind::OutOfMemory | ErrorKind::HostOutOfMemory => Refusal::OutOfMemory,
+            ErrorKind::DeviceLost => Refusal::Lost,
+            ErrorKind::Unsupported => Refusal::Unsupported,
+            ErrorKind::InvalidInput => match self.collect_violations() {
+                Some(ViolationKind::DeadHandle) => Refusal::BadHandle,
+                Some(ViolationKind::DuringCapture) => Refusal::Capturing,
+                _ => Refusal::BadValue,
+            },
+            _ => Refusal::Unknown,
+        })
+    }
+
+    /// As [`on`](Self::on) for giving something back, with `forget` to take it off the books. A
+    /// lost device takes things back too, although it returns its error.
+    pub(crate) fn release(
+        &mut self,
+        device: usize,
+        call: impl FnOnce(&SimDevice) -> gpu_core::Result<()>,
+        forget: impl FnOnce(&mut Self),
+    ) -> Outcome {
+        let outcome = self.on(device, call);
+        if matches!(outcome, Ok(()) | Err(Refusal::Lost)) {
+            forget(self);
+        }
+        outcome
+    }
+
+    /// What a table had for `handle`. Nothing is a violation.
+    pub(crate) fn live<T>(&mut self, entry: Option<T>, what: &str, handle: u64) -> Outcome<T> {
+        let message = format_args!("there is no {what} {handle:#x}");
+        entry.ok_or_else(|| self.violation(Refusal::BadHandle, message))
+    }
+
+    pub(crate) fn leaks(&self) -> Vec<String> {
+        let counts = [
+            ("allocations", self.allocations.len()),
+            ("pinned allocations", self.pinned.len()),
+            ("reservations", self.reservations.len()),
+            ("pages", self.pages.len()),
+            ("mappings", self.mappings.len()),
+            ("streams", self.streams.len() - self.default_streams.len()),
+            ("events", self.events.len()),
+            ("graphs", self.graphs.len()),
+        ];
+        let leaked = counts.into_iter().filter(|&(_, count)| count > 0);
+        leaked.map(|(what, count)| format!("{what}: {count}")).collect()
+    }
+}
