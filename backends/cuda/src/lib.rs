@@ -1,1 +1,74 @@
-//! The NVIDIA CUDA backend of gpu-headroom.
+//! The NVIDIA backend. It builds with no toolkit, and loads the driver (11.4 or later) at run time.
+//!
+//! Buffers and streams are `gpu-core`'s. To run kernels or cuBLAS on them, [`lend`] them to
+//! [`cudarc`]:
+//!
+//! ```no_run
+//! use gpu_core::{Buffer, Result, Stream};
+//! use gpu_headroom_cuda as cuda;
+//! use cuda::cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
+//!
+//! fn square(kernel: &CudaFunction, x: &Buffer<f32>, stream: &Stream) -> Result<Buffer<f32>> {
+//!     let (mut y, n) = (stream.alloc(x.len())?, x.len() as u32);
+//!     cuda::lend(stream, |lender| {
+//!         let (x, mut y) = (lender.read(x)?, lender.write(&mut y)?);
+//!         let mut launch = lender.stream().launch_builder(kernel);
+//!         launch.arg(&x).arg(&mut y).arg(&n);
+//!         // SAFETY: the kernel takes these arguments, and stays within `n` elements.
+//!         unsafe { launch.launch(LaunchConfig::for_num_elems(n)) }.map_err(cuda::error)
+//!     })?;
+//!     Ok(y)
+//! }
+//! ```
+
+mod api;
+mod binding;
+mod capture;
+mod device;
+mod driver;
+mod lend;
+mod lent_streams;
+mod paging;
+mod probe;
+mod rules;
+mod status;
+
+use std::sync::Arc;
+
+use gpu_core::device::DeviceInfo;
+use gpu_core::registry::Backend;
+use gpu_core::{Device, ErrorClassifier, Result};
+
+pub use cudarc;
+
+pub use device::CudaDevice;
+pub use lend::{Lender, Loan, LoanMut, adopt_stream, lend};
+pub use status::{CudarcError, error};
+
+const NAME: &str = "cuda";
+
+struct Cuda;
+
+gpu_core::register_backend!(Cuda);
+
+impl Backend for Cuda {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn priority(&self) -> Option<i32> {
+        Some(100)
+    }
+
+    fn probe(&self) -> Result<Vec<DeviceInfo>> {
+        probe::devices()
+    }
+
+    fn open(&self, index: usize) -> Result<Arc<dyn Device>> {
+        Ok(Arc::new(CudaDevice::open(index)?))
+    }
+
+    fn classifier(&self) -> Option<Arc<dyn ErrorClassifier>> {
+        rules::classifier()
+    }
+}

@@ -1,0 +1,41 @@
+//! CUDA graphs. A [`RawGraph`] is an instantiated one.
+
+use cudarc::driver::sys::CUgraphExec;
+use gpu_core::Result;
+use gpu_core::device::{Capture, RawGraph, RawStream};
+
+use crate::CudaDevice;
+use crate::api::{CU_STREAM_CAPTURE_MODE_RELAXED, output};
+use crate::device::cu_stream;
+
+// SAFETY: each method is the driver's call of the same meaning.
+unsafe impl Capture for CudaDevice {
+    /// Only the relaxed mode lets the pool grow meanwhile, and leaves other threads alone.
+    unsafe fn begin(&self, stream: RawStream) -> Result<()> {
+        let mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the caller's promise.
+        self.call(|api| unsafe { api.cuStreamBeginCapture_v2(cu_stream(stream), mode) })
+    }
+
+    unsafe fn end(&self, stream: RawStream) -> Result<RawGraph> {
+        // SAFETY: the caller's promise, and an instantiated graph does not need its template.
+        self.call(|api| unsafe {
+            let template = output(|graph| api.cuStreamEndCapture(cu_stream(stream), graph))?;
+            let ready = output(|ready| api.cuGraphInstantiateWithFlags(ready, template, 0));
+            if let Err(status) = api.cuGraphDestroy(template) {
+                tracing::debug!(%status, "could not destroy a graph's template");
+            }
+            Ok(RawGraph(ready? as u64))
+        })
+    }
+
+    unsafe fn launch(&self, graph: RawGraph, on: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.call(|api| unsafe { api.cuGraphLaunch(graph.0 as CUgraphExec, cu_stream(on)) })
+    }
+
+    unsafe fn destroy(&self, graph: RawGraph) -> Result<()> {
+        // SAFETY: the caller's promise. The driver frees it after the launches in flight.
+        self.call(|api| unsafe { api.cuGraphExecDestroy(graph.0 as CUgraphExec) })
+    }
+}

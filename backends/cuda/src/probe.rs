@@ -1,0 +1,88 @@
+//! Which devices there are, and what each can do. Nothing here creates a context.
+
+use std::ffi::{CStr, c_int};
+
+use cudarc::driver::sys::CUdevice;
+use gpu_core::device::{DeviceInfo, GraphSupport};
+use gpu_core::{Error, ErrorKind, Result};
+
+use crate::NAME;
+use crate::api::{
+    Api, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, CU_DEVICE_ATTRIBUTE_INTEGRATED,
+    CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY, CUdevice_attribute, output,
+};
+use crate::driver::{self, Driver};
+use crate::status::Status;
+
+const NO_DEVICE: &str = "the NVIDIA driver sees no device";
+
+pub(crate) fn devices() -> Result<Vec<DeviceInfo>> {
+    let driver = Driver::get()?;
+    (0..count(&driver.api)?).map(|index| describe(driver, index).map_err(unusable)).collect()
+}
+
+pub(crate) fn device(index: usize) -> Result<DeviceInfo> {
+    let driver = Driver::get()?;
+    let count = count(&driver.api)?;
+    if index >= count {
+        return Err(Error::invalid_input(format!("cuda has no device {index}; it has {count}")));
+    }
+    describe(driver, index).map_err(unusable)
+}
+
+/// Initialises the driver and counts its devices, which are at least one.
+fn count(api: &Api) -> Result<usize> {
+    // SAFETY: zero is the only valid flag, and the out-parameter is a local.
+    let count = unsafe { api.cuInit(0).and_then(|()| output(|count| api.cuDeviceGetCount(count))) };
+    match count.map_err(unusable)? {
+        count @ 1.. => Ok(count as usize),
+        _ => Err(driver::unavailable(NO_DEVICE)),
+    }
+}
+
+fn unusable(status: Status) -> Error {
+    match status.code {
+        CUDA_ERROR_STUB_LIBRARY => driver::stub(),
+        CUDA_ERROR_NO_DEVICE => status.explained(ErrorKind::Unavailable, NO_DEVICE),
+        _ => status.explained(ErrorKind::Unavailable, "the NVIDIA driver cannot be used"),
+    }
+}
+
+fn describe(Driver { api, kind, .. }: &Driver, index: usize) -> Result<DeviceInfo, Status> {
+    let mut name = [0_u8; 256];
+    // SAFETY: the driver is initialised, and is told of less room than the name has.
+    let (device, total) = unsafe {
+        let device = output(|device| api.cuDeviceGet(device, index as c_int))?;
+        api.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, device)?;
+        (device, output(|bytes| api.cuDeviceTotalMem_v2(bytes, device))?)
+    };
+    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+    let major = attribute(api, device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+    let minor = attribute(api, device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    let capability = major.filter(|&major| major > 0).zip(minor);
+
+    let mut info = DeviceInfo::new(NAME, index, name, total as u64);
+    info.architecture = capability.map(|(major, minor)| format!("sm_{major}{minor}"));
+    info.shares_host_memory = attribute(api, device, CU_DEVICE_ATTRIBUTE_INTEGRATED) == Some(1);
+    info.driver = *kind;
+    info.graphs = graph_support(capability);
+    Ok(info)
+}
+
+/// One fact about a device, or `None` if the driver will not say.
+pub(crate) fn attribute(api: &Api, device: CUdevice, which: CUdevice_attribute) -> Option<c_int> {
+    // SAFETY: the driver checks the device and the attribute, and the out-parameter is a local.
+    output(|value| unsafe { api.cuDeviceGetAttribute(value, which, device) }).ok()
+}
+
+/// The capture gate's rule. It fails open: only a device known to be below sm_80 is kept off.
+fn graph_support(capability: Option<(c_int, c_int)>) -> GraphSupport {
+    match capability {
+        Some((major @ ..8, minor)) => GraphSupport::Hazardous(format!(
+            "graph capture can abort the process below sm_80, and this device is \
+             sm_{major}{minor}; HEADROOM_FORCE_GRAPHS=1 turns it on"
+        )),
+        _ => GraphSupport::Safe,
+    }
+}
