@@ -7,12 +7,15 @@ const MIB: u64 = 1 << 20;
 /// Pages below this cost more in driver calls than they save, unless the budget is tiny.
 const USUAL_PAGE: u64 = 2 * MIB;
 const LARGEST_PAGE: u64 = 64 * MIB;
-/// The largest page is about this share of the budget: each hole in the heap strands one page.
-const PAGES_PER_BUDGET: u64 = 2048;
+/// Each hole in the heap strands about a page, and filling the budget takes a call for each page.
+/// The largest page balances the two: it is the geometric mean of the budget and this, rounded down.
+const PAGE_BALANCE: u64 = 12 << 10;
 /// How many pages of one size a region has before the size doubles.
-const PAGES_PER_DOUBLING: u64 = 32;
+const PAGES_PER_DOUBLING: u64 = 96;
 /// With fewer pages than this, plain segments use a budget better.
 const FEWEST_PAGES: u64 = 8;
+/// Without paging, middling blocks share segments of this size.
+const SHARED_SEGMENT: u64 = 20 * MIB;
 
 /// Small blocks live apart, so that a few bytes do not pin a page among large blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,15 +49,15 @@ pub(crate) struct Grid {
 impl Grid {
     /// The grid for a budget, or `None` if the budget is too small to be worth paging.
     pub(crate) fn new(budget: u64, granularity: u64) -> Option<Self> {
-        let share = |pages: u64| (budget / pages).next_power_of_two();
-        let smallest = share(64).min(USUAL_PAGE).max(granularity);
-        let largest = share(PAGES_PER_BUDGET).min(LARGEST_PAGE).max(smallest);
+        let smallest = (budget / 64).next_power_of_two().min(USUAL_PAGE).max(granularity);
+        let balanced = power_of_two_below(budget.saturating_mul(PAGE_BALANCE).isqrt());
+        let largest = balanced.min(LARGEST_PAGE).max(smallest);
         (budget / smallest >= FEWEST_PAGES).then_some(Self { smallest, largest })
     }
 
     /// The size of the page that holds `offset`. Every page is aligned to its size.
     pub(crate) fn page_at(self, offset: u64) -> u64 {
-        (1 << (offset / PAGES_PER_DOUBLING).max(1).ilog2()).clamp(self.smallest, self.largest)
+        power_of_two_below(offset / PAGES_PER_DOUBLING).clamp(self.smallest, self.largest)
     }
 
     pub(crate) fn round_down(self, offset: u64) -> u64 {
@@ -79,12 +82,22 @@ impl Grid {
     }
 }
 
+fn power_of_two_below(n: u64) -> u64 {
+    1 << n.max(1).ilog2()
+}
+
+/// Whether a block is so small that it should not be the one to pin an empty segment.
+#[inline]
+pub(crate) fn is_too_small_for_segment(size: u64, segment: u64) -> bool {
+    segment > SHARED_SEGMENT && size < segment / 3
+}
+
 /// The sizes of segment to try for a block, best first: one that later blocks can share, then the
 /// least that will do.
 pub(crate) fn segment_sizes(size: u64) -> [u64; 3] {
     let whole_pages = size.next_multiple_of(USUAL_PAGE);
     let shared = match Zone::of(size) {
-        Zone::Large if size < 10 * MIB => 20 * MIB,
+        Zone::Large if size < SHARED_SEGMENT / 2 => SHARED_SEGMENT,
         _ => whole_pages,
     };
     [shared, whole_pages, size]

@@ -64,10 +64,6 @@ impl Timeline {
         Self { device, stream: None, seals: VecDeque::new(), spare: Vec::new() }
     }
 
-    pub(crate) fn unfinished(&self) -> usize {
-        self.seals.len()
-    }
-
     pub(crate) fn latest(&self) -> Option<&Seal> {
         self.seals.back()
     }

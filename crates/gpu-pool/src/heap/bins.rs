@@ -14,7 +14,7 @@ const BINS: usize = WORDS * 64;
 /// repeats needs no new memory.
 pub(super) const FRONTIER: u16 = BINS as u16 - 1;
 
-/// A class holds spans on both sides of a request, and this many are looked at on the warm path.
+/// How many spans of a class the warm path compares.
 const LOOKS: usize = 4;
 
 #[inline]
@@ -68,13 +68,13 @@ impl Bins {
     /// A span of at least `size` bytes that is nearly the smallest such, in constant time.
     #[inline]
     pub(super) fn find(&self, spans: &Spans, size: u64) -> Option<SpanId> {
+        let best_in = |bin| {
+            let fitting = self.list(spans, bin).take(LOOKS).filter(|&id| spans[id].size >= size);
+            fitting.min_by_key(|&id| (spans[id].size, spans[id].address))
+        };
         // Rounding up to the next class, as the textbook does, would miss the block just freed.
         let class = usize::from(class_of(size));
-        let own_class = self.list(spans, class).take(LOOKS).find(|&id| spans[id].size >= size);
-        own_class.or_else(|| {
-            let id = self.heads[self.first_in_use(class + 1)? % BINS];
-            (spans[id].size >= size).then_some(id)
-        })
+        best_in(class).or_else(|| best_in(self.first_in_use(class + 1)?))
     }
 
     #[inline]

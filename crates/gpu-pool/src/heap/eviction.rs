@@ -18,7 +18,7 @@ impl Heap {
         let (first, last) = (&self.spans[first], &self.spans[last]);
         match self.grid {
             Some(grid) => {
-                let base = self.regions[&first.region];
+                let base = self.regions[&first.region].base;
                 base + grid.round_up(first.address - base)
                     ..base + grid.round_down(last.end() - base)
             }
@@ -36,7 +36,7 @@ impl Heap {
             _ if whole.is_empty() => Vec::new(),
             None => vec![whole],
             Some(grid) => {
-                let base = self.regions[&self.spans[id].region];
+                let base = self.regions[&self.spans[id].region].base;
                 let pages = grid.pages(whole.start - base..whole.end - base);
                 pages.map(|page| base + page.start..base + page.end).collect()
             }

@@ -35,11 +35,17 @@ const SEAL_BYTES: u64 = 8 << 20;
 /// ...or this many blocks. A later event would also wait for later work.
 const SEAL_BLOCKS: u64 = 64;
 
+/// A reservation or, without paging, a segment.
+struct Region {
+    base: u64,
+    /// The lane that it was added for.
+    founder: LaneId,
+}
+
 pub(crate) struct Heap {
     spans: Spans,
     lanes: Vec<Lane>,
-    /// The first address of each reservation or segment.
-    regions: BTreeMap<u32, u64>,
+    regions: BTreeMap<u32, Region>,
     /// `None` on plain segments.
     grid: Option<Grid>,
     recordings: usize,
@@ -77,6 +83,9 @@ impl Heap {
         if available == size {
             bins.remove(&mut self.spans, found);
             return Some(self.hand_out(found));
+        }
+        if self.grid.is_none() && self.spans[found].is_better_kept_whole(size) {
+            return None;
         }
         let front = self.spans.split_front(found, size);
         let class = class_of(available - size);
@@ -193,9 +202,9 @@ impl Heap {
     }
 
     /// Adds reserved addresses or, without paging, a segment.
-    pub(crate) fn add_region(&mut self, addresses: Range<u64>, zone: Zone) {
+    pub(crate) fn add_region(&mut self, addresses: Range<u64>, zone: Zone, founder: LaneId) {
         let region = self.regions.last_key_value().map_or(0, |(last, _)| last + 1);
-        self.regions.insert(region, addresses.start);
+        self.regions.insert(region, Region { base: addresses.start, founder });
         let size = addresses.end - addresses.start;
         let id = self.spans.add(Span::whole(addresses.start, size, region, zone));
         self.give(id, if self.grid.is_some() { LaneId::UNMAPPED } else { LaneId::IDLE });

@@ -11,10 +11,17 @@ use crate::layout::Zone;
 /// The search ends after this many places that need no new memory.
 const ENOUGH_CANDIDATES: usize = 32;
 
+/// Streams take turns over this many sets of regions.
+const REGION_SETS: u32 = 8;
+/// Free memory in another stream's region is worth using in place if it is this share of the pool.
+const WORTHWHILE_SHARE: u64 = 4;
+
 /// Which of other streams' memory a search may use.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reach {
-    /// Only what they have finished with.
+    /// What they have finished with, where using it will not make later requests harder.
+    Tidy,
+    /// All that they have finished with.
     Finished,
     /// Also what the requesting stream would have to wait for.
     InFlight,
@@ -64,10 +71,23 @@ impl Search<'_> {
             || self.heap.is_finished(span)
             || in_flight && owner.may_be_waited_for();
         match span.state {
-            State::Free => owner_allows,
+            State::Free => owner_allows && (self.reach != Reach::Tidy || self.is_tidy(span)),
             State::Pending => in_flight && owner_allows && self.barred.binary_search(&id).is_err(),
             State::Live | State::Claimed => false,
         }
+    }
+
+    /// Blocks of different streams have different lifetimes, and mixing them leaves holes that
+    /// each strand a page. So a stream keeps to its own regions, and pages move between them.
+    fn is_tidy(&self, span: &Span) -> bool {
+        if self.heap.grid.is_none() {
+            return !span.is_better_kept_whole(self.size);
+        }
+        let founder = self.heap.regions[&span.region].founder;
+        let is_large = span.size >= self.heap.stats.reserved / WORTHWHILE_SHARE;
+        span.owner == self.lane
+            || founder.0 % REGION_SETS == self.lane.0 % REGION_SETS
+            || is_large && span.owner != LaneId::UNMAPPED
     }
 
     /// The start of the stretch of usable spans in which `id` is the first that is not the
@@ -124,9 +144,11 @@ impl Heap {
         let span = &self.spans[id];
         match self.grid {
             Some(grid) if span.owner == LaneId::UNMAPPED && end < span.end() => {
-                let base = self.regions[&span.region];
+                let base = self.regions[&span.region].base;
                 base + grid.round_up(end - base)
             }
+            // A stream takes a whole segment, so that its blocks merge on the warm path.
+            None if span.owner == LaneId::IDLE => span.end(),
             _ => end.min(span.end()),
         }
     }
@@ -178,7 +200,7 @@ impl Heap {
         self.claim_part(id, self.spans[id].address..self.needed_end(id, end))
     }
 
-    /// Sets aside a plan of `Reach::Finished`.
+    /// Sets aside a plan that has nothing in flight.
     pub(crate) fn claim_plan(&mut self, plan: &Plan) -> Claim {
         let mut spans = self.spans_of(plan);
         spans.iter_mut().for_each(|id| *id = self.claim_up_to(*id, plan.addresses.end));

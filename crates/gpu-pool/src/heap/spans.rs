@@ -3,7 +3,7 @@
 use std::ops::{Index, IndexMut};
 
 use super::LaneId;
-use crate::layout::Zone;
+use crate::layout::{Zone, is_too_small_for_segment};
 
 /// The position of a span's record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,6 +75,13 @@ impl Span {
         (self.state == State::Free) & (self.owner == lane)
     }
 
+    /// Whether this is an empty segment that is worth more whole than holding `size` bytes.
+    #[inline]
+    pub(super) fn is_better_kept_whole(&self, size: u64) -> bool {
+        self.fills_its_region() && is_too_small_for_segment(size, self.size)
+    }
+
+    #[inline]
     pub(super) fn fills_its_region(&self) -> bool {
         self.before == SpanId::NONE && self.after == SpanId::NONE
     }

@@ -53,8 +53,8 @@ impl Heap {
         expect(span.size > 0, "no span is empty")?;
         expect(span.state != State::Claimed, "no claim outlives its miss")?;
         if span.before == SpanId::NONE {
-            let base = self.regions.get(&span.region);
-            expect(base == Some(&span.address), "a region's first span is at its start")?;
+            let base = self.regions.get(&span.region).map(|region| region.base);
+            expect(base == Some(span.address), "a region's first span is at its start")?;
         }
         if span.after != SpanId::NONE {
             let next = &self.spans[span.after];

@@ -6,11 +6,13 @@
 //! 4. Take another stream's memory that is still in flight, behind a wait on the device.
 //! 5. Have the host wait for memory in flight, and start again.
 
+use std::ops::Range;
+
 use gpu_core::pool::Block;
 use gpu_core::{Error, ErrorKind, Result};
 
 use super::{Supply, Wait};
-use crate::heap::{LaneId, Plan, Reach};
+use crate::heap::{Heap, LaneId, Plan, Reach};
 use crate::layout::{Grid, Zone, segment_sizes};
 
 pub(crate) enum Attempt {
@@ -18,6 +20,22 @@ pub(crate) enum Attempt {
     Wait(Wait),
     /// Only another owner's free can help. Holds the driver's refusal, if it made one.
     Exhausted(Option<Error>),
+}
+
+/// What growth may take away to make room.
+#[derive(Clone, Copy)]
+enum Evict {
+    Nothing,
+    Idle,
+}
+
+impl Evict {
+    fn bytes(self, heap: &Heap, spared: &Range<u64>) -> u64 {
+        match self {
+            Self::Nothing => 0,
+            Self::Idle => heap.evictable(spared),
+        }
+    }
 }
 
 struct Miss<'a> {
@@ -35,7 +53,7 @@ impl Supply {
         self.catch_up(Some(lane))?;
         let zone = Zone::of(size);
         let mut miss = Miss { supply: self, size, lane, zone, limit: 0, refusal: None };
-        if let Some(block) = miss.reuse(zone) {
+        if let Some(block) = miss.reuse(zone, Reach::Tidy) {
             return Ok(Attempt::Served(block));
         }
         miss.limit = miss.supply.backing.limit()?;
@@ -45,37 +63,43 @@ impl Supply {
 
 impl Miss<'_> {
     fn run(mut self) -> Result<Attempt> {
-        if let Some(block) = self.grow(false)?.or_else(|| self.scavenge(self.zone)) {
+        if let Some(block) = self.grow(Reach::Tidy, Evict::Nothing)? {
             return Ok(Attempt::Served(block));
         }
         let live = self.supply.books.lock().heap.stats.live;
         let could_fit = live + self.size <= self.limit.max(self.supply.backing.held());
         if could_fit && !self.supply.is_capturing() {
-            self.supply.catch_up(None)?;
-            self.supply.books.lock().heap.park_finished();
-            if let Some(block) = self.grow(true)? {
-                return Ok(Attempt::Served(block));
-            }
-            if self.borrow()?
-                && let Some(block) =
-                    self.scavenge(self.zone).map_or_else(|| self.grow(true), |b| Ok(Some(b)))?
-            {
+            if let Some(block) = self.rearrange()? {
                 return Ok(Attempt::Served(block));
             }
             if let Some(wait) = self.supply.next_wait()? {
                 return Ok(Attempt::Wait(wait));
             }
         }
-        // A block among the wrong sizes is better than none.
-        let last_resort = self.scavenge(self.zone.other());
+        // A block in a poor place is better than none.
+        let last_resort = self.scavenge(self.zone).or_else(|| self.scavenge(self.zone.other()));
         Ok(last_resort.map_or(Attempt::Exhausted(self.refusal), Attempt::Served))
     }
 
+    /// Makes do with the memory that the pool holds, without waiting on the host.
+    fn rearrange(&mut self) -> Result<Option<Block>> {
+        self.supply.catch_up(None)?;
+        self.supply.books.lock().heap.park_finished();
+        if let Some(block) = self.grow(Reach::Tidy, Evict::Idle)? {
+            return Ok(Some(block));
+        }
+        self.borrow()?;
+        match self.scavenge(self.zone) {
+            None => self.grow(Reach::Finished, Evict::Idle),
+            found => Ok(found),
+        }
+    }
+
     /// Serves the request from memory that is already in place.
-    fn reuse(&mut self, zone: Zone) -> Option<Block> {
+    fn reuse(&mut self, zone: Zone, reach: Reach) -> Option<Block> {
         let heap = &mut self.supply.books.lock().heap;
         heap.take(self.size, self.lane).or_else(|| {
-            let plan = heap.plan(self.size, self.lane, zone, Reach::Finished)?;
+            let plan = heap.plan(self.size, self.lane, zone, reach)?;
             let claim = (plan.lacking == 0).then(|| heap.claim_plan(&plan))?;
             Some(heap.commit(claim, self.lane))
         })
@@ -84,7 +108,7 @@ impl Miss<'_> {
     /// Like `reuse`, but overlooks nothing.
     fn scavenge(&mut self, zone: Zone) -> Option<Block> {
         let own = self.supply.books.lock().heap.take_any(self.size, self.lane, zone);
-        own.or_else(|| self.reuse(zone))
+        own.or_else(|| self.reuse(zone, Reach::Finished))
     }
 
     /// The bytes that can be added without evicting anything.
@@ -94,10 +118,10 @@ impl Miss<'_> {
     }
 
     /// Serves the request with memory from the driver and, if it may, with idle memory.
-    fn grow(&mut self, may_evict: bool) -> Result<Option<Block>> {
+    fn grow(&mut self, reach: Reach, evict: Evict) -> Result<Option<Block>> {
         let outcome = match self.supply.grid {
-            Some(grid) => self.grow_by_pages(grid, may_evict),
-            None => self.grow_by_segment(may_evict),
+            Some(grid) => self.grow_by_pages(grid, reach, evict),
+            None => self.grow_by_segment(evict),
         };
         match outcome {
             // The driver's count of free memory was too hopeful: make do with what is held.
@@ -110,21 +134,18 @@ impl Miss<'_> {
         }
     }
 
-    fn grow_by_pages(&mut self, grid: Grid, may_evict: bool) -> Result<Option<Block>> {
+    fn grow_by_pages(&mut self, grid: Grid, reach: Reach, evict: Evict) -> Result<Option<Block>> {
         let room = self.room();
         let claim = loop {
             let mut books = self.supply.books.lock();
             let heap = &mut books.heap;
-            match heap.plan(self.size, self.lane, self.zone, Reach::Finished) {
-                Some(plan) if plan.lacking <= room => break heap.claim_plan(&plan),
-                Some(plan)
-                    if may_evict && plan.lacking <= room + heap.evictable(&plan.addresses) =>
-                {
-                    break heap.claim_plan(&plan);
+            if let Some(plan) = heap.plan(self.size, self.lane, self.zone, reach) {
+                if plan.lacking > room + evict.bytes(heap, &plan.addresses) {
+                    return Ok(None);
                 }
-                Some(_) => return Ok(None),
-                None => drop(books),
+                break heap.claim_plan(&plan);
             }
+            drop(books);
             self.reserve_addresses(grid)?;
         };
 
@@ -159,30 +180,28 @@ impl Miss<'_> {
                 }
                 first_try => first_try?,
             };
-        self.supply.books.lock().heap.add_region(addresses, self.zone);
+        self.supply.books.lock().heap.add_region(addresses, self.zone, self.lane);
         Ok(())
     }
 
-    fn grow_by_segment(&mut self, may_evict: bool) -> Result<Option<Block>> {
-        let evictable =
-            if may_evict { self.supply.books.lock().heap.evictable(&(0..0)) } else { 0 };
+    fn grow_by_segment(&mut self, evict: Evict) -> Result<Option<Block>> {
+        let evictable = evict.bytes(&self.supply.books.lock().heap, &(0..0));
         let [shared, whole_pages, exact] = segment_sizes(self.size);
-        let choices =
-            if may_evict { &[whole_pages, exact][..] } else { &[shared, whole_pages][..] };
+        let choices = match evict {
+            Evict::Nothing => [shared, whole_pages],
+            Evict::Idle => [whole_pages, exact],
+        };
         let held = self.supply.backing.held();
         let fits = |bytes: &&u64| held + **bytes <= self.limit + evictable;
         let Some(&bytes) = choices.iter().find(fits) else { return Ok(None) };
 
         self.evict((held + bytes).saturating_sub(self.limit))?;
         let addresses = self.supply.backing.add_segment(bytes)?;
-        let heap = &mut self.supply.books.lock().heap;
-        heap.set_reserved(self.supply.backing.held());
-        heap.add_region(addresses, self.zone);
-        let plan = heap.plan(self.size, self.lane, self.zone, Reach::Finished);
-        Ok(plan.map(|plan| {
-            let claim = heap.claim_plan(&plan);
-            heap.commit(claim, self.lane)
-        }))
+        let mut books = self.supply.books.lock();
+        books.heap.set_reserved(self.supply.backing.held());
+        books.heap.add_region(addresses, self.zone, self.lane);
+        drop(books);
+        Ok(self.reuse(self.zone, Reach::Tidy))
     }
 
     fn evict(&mut self, bytes: u64) -> Result<()> {
@@ -196,14 +215,14 @@ impl Miss<'_> {
     }
 
     /// Makes the stream wait for, and then own, in-flight memory with which the request would
-    /// fit. Returns whether there was any.
-    fn borrow(&mut self) -> Result<bool> {
+    /// fit, if there is any.
+    fn borrow(&mut self) -> Result<()> {
         let room = self.room();
         let loan = {
             let heap = &mut self.supply.books.lock().heap;
             let fits = |plan: &Plan| plan.lacking <= room + heap.evictable(&plan.addresses);
             let plan = heap.plan(self.size, self.lane, self.zone, Reach::InFlight);
-            let Some(plan) = plan.filter(fits) else { return Ok(false) };
+            let Some(plan) = plan.filter(fits) else { return Ok(()) };
             heap.borrow(&plan, self.lane)
         };
         let waited = loan.waits.iter().try_fold(true, |all, &(other, epoch)| {
@@ -217,6 +236,6 @@ impl Miss<'_> {
             Ok(true) => heap.adopt(loan, self.lane),
             _ => heap.cancel(loan),
         }
-        waited
+        waited.map(drop)
     }
 }

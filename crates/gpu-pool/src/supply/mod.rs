@@ -16,9 +16,6 @@ use crate::pool::Books;
 use crate::sync::Mutex;
 use crate::timeline::{Seal, Timeline};
 
-/// Sealing polls too once this many events are unfinished, so that they get reused.
-const EVENTS_BEFORE_POLL: usize = 16;
-
 /// A seal that the host should wait for, with no lock held, before it tries again.
 pub(crate) struct Wait {
     pub(crate) lane: LaneId,
@@ -113,15 +110,13 @@ impl Supply {
         closed.map_or(Ok(()), |epoch| timeline.seal(epoch))
     }
 
-    /// Seals ahead of need, so that the event does not also wait for later work.
+    /// Seals ahead of need, so that the event does not also wait for later work. Polling here
+    /// recycles events, and keeps the backlog short with no help from the allocation path.
     pub(crate) fn seal_early(&mut self, lane: LaneId) -> Result<()> {
-        let Some(timeline) = self.timelines.get(lane.index()) else { return Ok(()) };
-        if self.is_capturing() {
+        if lane.index() >= self.timelines.len() || self.is_capturing() {
             return Ok(());
         }
-        if timeline.unfinished() >= EVENTS_BEFORE_POLL {
-            self.poll(lane)?;
-        }
+        self.poll(lane)?;
         self.seal(lane)
     }
 
