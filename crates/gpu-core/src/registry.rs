@@ -56,10 +56,7 @@ inventory::collect!(Registration);
 #[macro_export]
 macro_rules! register_backend {
     ($backend:expr) => {
-        #[allow(unexpected_cfgs)]
-        const _: () = {
-            $crate::registry::inventory::submit!($crate::registry::Registration(&$backend));
-        };
+        $crate::registry::inventory::submit!($crate::registry::Registration(&$backend));
     };
 }
 
