@@ -29,7 +29,7 @@ pub struct Options {
     pub min_size: usize,
     /// The greatest size of a batch.
     pub max_size: usize,
-    /// Sizes are multiples of this, except for the last batch and when that many do not fit.
+    /// Sizes are multiples of this, except for the last batch and after that many have failed.
     pub multiple_of: usize,
     /// A size to use in place of the policy's. It still shrinks on failure.
     pub fixed_size: Option<usize>,
@@ -105,6 +105,11 @@ impl Options {
             Sort::Window(items) => items,
             Sort::All => usize::MAX,
         }
+    }
+
+    /// The least size that is also a multiple.
+    pub(crate) fn least_batch(&self) -> usize {
+        self.min_size.next_multiple_of(self.multiple_of)
     }
 
     /// The allowed size that is nearest to `wanted`, when `waiting` items could run.

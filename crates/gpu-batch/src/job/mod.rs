@@ -120,6 +120,8 @@ struct LaneState<T, E> {
     /// The failures since the last success: their number, and the last one's size.
     streak: (u32, usize),
     last_fault: Option<Fault<E>>,
+    /// Whether the least multiple has failed, and not succeeded since.
+    below_multiple: bool,
     /// The longest item that has succeeded here.
     witness: Option<Group<T>>,
     trial: Option<Trial<T, E>>,
@@ -151,6 +153,7 @@ impl<T, R, E> Job<T, R, E> {
             policy: options.fixed_size.map_or(policy, |size| Box::new(Fixed::new(size))),
             streak: (0, 0),
             last_fault: None,
+            below_multiple: false,
             witness: None,
             trial: None,
             outage: Outage::default(),
@@ -201,6 +204,7 @@ impl<T, R, E> Job<T, R, E> {
         self.report.batches += 1;
         self.report.peak = self.report.peak.max(outcome.peak);
         let state = &mut self.lanes[lane];
+        state.below_multiple &= shape.size < self.options.least_batch();
         if role != Role::Repeat {
             for (&index, result) in group.indices.iter().zip(results) {
                 self.results.settle(index, Some(result));
@@ -237,6 +241,7 @@ impl<T, R, E> Job<T, R, E> {
         match attempt.role {
             Role::Batch => {
                 state.policy.observe(&shape, &outcome.with_failure(Some(class)));
+                state.below_multiple |= shape.size <= self.options.least_batch();
                 state.streak = (state.streak.0.saturating_add(1), shape.size);
                 if shape.size <= self.options.min_size {
                     self.smallest_failed(attempt, fault);
@@ -290,7 +295,7 @@ impl<T, R, E> Job<T, R, E> {
             return self.wait(lane, pause, room, "nothing fits");
         }
         let (waiting, are_last) = (self.queue.len(), self.queue.exhausted);
-        if waiting == 0 || (waiting < self.least_batch() && !are_last) {
+        if waiting == 0 || (waiting < self.options.least_batch() && !are_last) {
             return Next::Idle;
         }
         let state = &mut self.lanes[lane];
@@ -299,6 +304,9 @@ impl<T, R, E> Job<T, R, E> {
             Action::Run(mut size) => {
                 if let (FAILURES_BEFORE_OVERRULING.., failed) = state.streak {
                     size = size.min(failed / 2);
+                }
+                if !state.below_multiple {
+                    size = size.max(self.options.least_batch());
                 }
                 let size = self.options.bound(size.min(self.look_ahead()), waiting, are_last);
                 let group = self.queue.take(0, size);
@@ -321,13 +329,9 @@ impl<T, R, E> Job<T, R, E> {
         Next::Run(Attempt { group, lane, role })
     }
 
-    fn least_batch(&self) -> usize {
-        self.options.min_size.next_multiple_of(self.options.multiple_of)
-    }
-
     fn look_ahead(&self) -> usize {
         let default = if self.report.total.is_some() { 1 << 20 } else { 1 << 16 };
-        self.options.look_ahead.unwrap_or(default).max(self.least_batch())
+        self.options.look_ahead.unwrap_or(default).max(self.options.least_batch())
     }
 
     fn refill(&mut self, lane: usize, source: &mut impl Iterator<Item = (T, usize)>) {
@@ -338,7 +342,7 @@ impl<T, R, E> Job<T, R, E> {
             self.report.total = self.queue.taken.checked_add(most).filter(|_| least == most);
         }
         let (limit, window) = (self.look_ahead(), self.options.window());
-        let wanted = self.lanes[lane].policy.look_ahead().clamp(self.least_batch(), limit);
+        let wanted = self.lanes[lane].policy.look_ahead().clamp(self.options.least_batch(), limit);
         let most_held = limit.saturating_add(window).saturating_mul(2);
         while !self.queue.exhausted && self.queue.len() < wanted {
             let allowed = most_held.saturating_sub(self.queue.taken - self.results.passed);

@@ -1,23 +1,93 @@
-//! The default policy.
+//! The default policy. Four small parts each bound the next batch, and the tightest wins:
+//!
+//! - [`memory`] predicts peaks from readings, where there are readings.
+//! - [`search`] brackets the limit from successes and from failures that readings do not explain.
+//! - [`pace`] times the calls, and stops growth that does not pay.
+//! - [`cut`] ends a batch early where padding would cost more than another call.
+
+mod bracket;
+mod cut;
+mod fit;
+mod memory;
+mod pace;
+mod search;
 
 use gpu_core::BatchPolicy;
+use gpu_core::classify::Class;
 use gpu_core::policy::{BatchShape, Decision, Headroom, Items, Outcome};
 
-use super::Doubling;
+use memory::Memory;
+use pace::Pace;
+use search::{Prospects, Search};
 
-/// The default policy. So far it doubles from a small start.
+const FIRST_SIZE: usize = 4;
+/// The share of memory that is left unused, and the same where running out may be fatal.
+const MARGIN: f64 = 0.015;
+const HOST_MARGIN: f64 = 0.25;
+/// How far batches grow in host memory when nothing shows what they use.
+const BLIND_HOST_SIZE: usize = 256;
+
+/// Predicts the largest batch that fits and pays, and follows it as it changes.
+///
+/// It needs no starting guess. With readings it learns memory against size and length, and reaches
+/// the limit in a few calls without failing. Without them it searches by outcomes alone.
 #[derive(Clone, Debug)]
-pub struct Adaptive(Doubling);
+pub struct Adaptive {
+    on_host: bool,
+    memory: Memory,
+    search: Search,
+    pace: Pace,
+    /// The last call, if it failed. Only the next reading can tell why.
+    failure: Option<(BatchShape, Class)>,
+    largest: usize,
+}
 
 impl Adaptive {
     /// A policy for memory where running out is an error that can be survived.
     pub fn new() -> Self {
-        Self(Doubling::starting_at(16))
+        Self {
+            on_host: false,
+            memory: Memory::default(),
+            search: Search::default(),
+            pace: Pace::default(),
+            failure: None,
+            largest: 0,
+        }
     }
 
-    /// A policy for the host's memory, where running out may end in a kill.
+    /// A policy for the host's memory, where running out may end in a kill. Unless the readings
+    /// show a budget, it keeps a wide margin and never tries a size to see whether it fails.
     pub fn for_host() -> Self {
-        Self::new()
+        Self { on_host: true, ..Self::new() }
+    }
+
+    /// Takes in a reading, and then the failure that it may explain.
+    fn catch_up(&mut self, room: Option<&Headroom>) {
+        let protected = room.is_some_and(|room| room.uncontested);
+        let fatal = self.on_host && !protected;
+        if self.memory.read(room.map(|room| room.available), fatal) == memory::Change::Rose {
+            self.search.limit_rose();
+        }
+        if let Some((batch, class)) = self.failure.take()
+            && self.memory.capacity(batch.longest).is_none_or(|fits| batch.size <= fits.max(1))
+        {
+            let in_host_memory = class == Class::HostOom && !(self.on_host && protected);
+            self.search.failed(batch, fatal || in_host_memory);
+        }
+    }
+
+    /// The most items of `length` to run at once, and what sets that.
+    fn bound(&self, length: usize, prospects: &Prospects) -> (usize, &'static str) {
+        let first = if self.on_host { 1 } else { FIRST_SIZE };
+        let by_memory = match self.memory.capacity(length) {
+            Some(size) => (size, "what the readings say will fit"),
+            None if self.on_host => (BLIND_HOST_SIZE, "host memory, with no readings"),
+            None => (usize::MAX, ""),
+        };
+        let by_outcomes = self.search.bound(length, prospects).unwrap_or((first, "a first look"));
+        let bounds = [by_memory, by_outcomes, self.pace.bound(length)];
+        let (size, reason) = bounds.into_iter().min_by_key(|bound| bound.0).unwrap_or(by_memory);
+        (size.max(1), reason)
     }
 }
 
@@ -29,14 +99,39 @@ impl Default for Adaptive {
 
 impl BatchPolicy for Adaptive {
     fn next(&mut self, ahead: &Items<'_>, room: Option<&Headroom>) -> Decision {
-        self.0.next(ahead, room)
+        self.catch_up(room);
+        let cost = self.pace.cost();
+        let guided = self.memory.capacity(1).is_some();
+        let prospects = Prospects { cost, remaining: ahead.remaining, guided };
+        let capacity = |length| self.bound(length, &prospects).0;
+        let fitting = cut::longest_prefix(ahead.lengths, capacity);
+        let size =
+            cost.map_or(fitting.size, |cost| cut::cheapest(ahead, fitting.size, cost, capacity));
+        if size < fitting.size {
+            return Decision::run(size, "more items would cost more in padding than a call");
+        }
+        Decision::run(size, self.bound(fitting.longest, &prospects).1)
     }
 
     fn observe(&mut self, batch: &BatchShape, outcome: &Outcome) {
-        self.0.observe(batch, outcome);
+        if let Some(class) = outcome.failure {
+            self.failure = Some((*batch, class));
+            return;
+        }
+        self.largest = self.largest.max(batch.size);
+        self.search.succeeded(*batch);
+        self.pace.observe(batch, outcome);
+        if let Some(peak) = outcome.peak.filter(|&peak| peak > 0) {
+            self.memory.observe(*batch, peak);
+        }
     }
 
     fn item_removed(&mut self) {
-        self.0.item_removed();
+        self.failure = None;
+        self.search.item_removed();
+    }
+
+    fn look_ahead(&self) -> usize {
+        self.largest.max(FIRST_SIZE).saturating_mul(search::FASTEST_GROWTH as usize)
     }
 }

@@ -1,0 +1,86 @@
+//! What fits, going by readings of peaks and of free memory.
+
+use std::collections::VecDeque;
+
+use gpu_core::policy::BatchShape;
+
+use super::fit::{self, Formula, Sample};
+use super::{HOST_MARGIN, MARGIN};
+
+const SAMPLES: usize = 24;
+const READINGS: usize = 24;
+/// A change in usable memory by more than this factor is a new level, and not noise.
+const STEP: f64 = 1.12;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Change {
+    Rose,
+    None,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Memory {
+    /// The latest of each rough shape, oldest first.
+    samples: Vec<Sample>,
+    formulas: Vec<Formula>,
+    /// The recent readings at the present level.
+    readings: VecDeque<f64>,
+    /// What the next call can count on.
+    available: Option<f64>,
+    fatal: bool,
+}
+
+impl Memory {
+    pub(super) fn observe(&mut self, batch: BatchShape, peak: u64) {
+        let new = Sample { batch, peak: peak as f64 };
+        let rough = |batch: BatchShape| {
+            [batch.size, batch.longest].map(|n| n.saturating_pow(2).max(1).ilog2())
+        };
+        // A smaller batch that took more was paying for something else, such as warming up.
+        let outdated = |old: &Sample| {
+            old.batch.size <= batch.size
+                && old.batch.longest <= batch.longest
+                && old.peak > new.peak * STEP
+        };
+        self.samples.retain(|old| rough(old.batch) != rough(batch) && !outdated(old));
+        if self.samples.len() == SAMPLES {
+            self.samples.remove(0);
+        }
+        self.samples.push(new);
+        if self.formulas.is_empty() || !self.formulas.iter().all(|formula| formula.expects(&new)) {
+            self.formulas = fit::formulas(&self.samples);
+        }
+    }
+
+    /// Takes a reading of the bytes `available`, and whether passing them may be `fatal`.
+    pub(super) fn read(&mut self, available: Option<u64>, fatal: bool) -> Change {
+        self.fatal = fatal;
+        let Some(now) = available.map(|bytes| bytes as f64) else { return Change::None };
+        let fixed = self.formulas.iter().map(Formula::fixed).reduce(f64::min).unwrap_or(0.0);
+        let is_step = |low: f64, high: f64| high > low && high - fixed > (low - fixed) * STEP;
+        let rose = self.readings.iter().any(|&before| is_step(before, now));
+        if rose || self.readings.iter().any(|&before| is_step(now, before)) {
+            self.readings.clear();
+        } else if self.readings.len() == READINGS {
+            self.readings.pop_front();
+        }
+        self.readings.push_back(now);
+        let (low, high) = self.readings.iter().fold((now, now), |(l, h), &r| (r.min(l), r.max(h)));
+        // The fewer the readings, the further the next one may fall below them all.
+        self.available = Some(low - (high - low) / self.readings.len() as f64);
+        if rose { Change::Rose } else { Change::None }
+    }
+
+    /// How many items of `length` fit, if there are readings to tell.
+    pub(super) fn capacity(&self, length: usize) -> Option<usize> {
+        let (available, latest) = (self.available?, self.samples.last()?);
+        let margin = if self.fatal { HOST_MARGIN } else { MARGIN };
+        let sizes = self.formulas.iter().map(|formula| formula.capacity(length, available, margin));
+        let size = sizes.reduce(f64::min)? as usize;
+        // One size cannot tell fixed cost from growth, and the worst case may allow no other.
+        let needs_second_size = self.samples.iter().all(|old| old.batch.size == latest.batch.size)
+            && length <= latest.batch.longest
+            && latest.peak * if self.fatal { 2.0 } else { 1.0 } < available * (1.0 - MARGIN);
+        Some(if needs_second_size { size.max(latest.batch.size.saturating_mul(2)) } else { size })
+    }
+}
