@@ -1,0 +1,88 @@
+//! What the supervisor tells its user.
+
+use std::path::Path;
+use std::{fmt, io};
+
+use gpu_core::classify::{Class, Verdict};
+
+use super::Size;
+
+/// Something that the user should know. It displays as a sentence or two.
+#[derive(Debug)]
+pub struct Notice<'a>(pub(super) Event<'a>);
+
+#[derive(Debug)]
+pub(super) enum Event<'a> {
+    NoPlaceholder,
+    Rounded { asked: u32, size: Size },
+    Remembered(Size),
+    FileUnusable(&'a Path, io::Error),
+    Failed { attempt: u32, size: Size, verdict: &'a Verdict },
+    Rerunning(Size),
+    StdinIsSpent,
+    OneRank(&'a str),
+    UnexplainedKill,
+    Smallest { size: Size, first: &'a Verdict },
+    Succeeded { asked: u32, size: Size },
+}
+
+impl fmt::Display for Notice<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Event::NoPlaceholder => write!(
+                f,
+                "warning: the command has no {{batch}} in it, so it cannot be rerun smaller"
+            ),
+            Event::Rounded { asked, size } => {
+                write!(f, "{asked} does not divide the effective batch; starting with {size}")
+            }
+            Event::Remembered(size) => write!(
+                f,
+                "starting with {size}, remembered for this command and device (--fresh ignores it)"
+            ),
+            Event::FileUnusable(file, error) => {
+                write!(f, "warning: cannot use the remembered sizes in {}: {error}", file.display())
+            }
+            Event::Failed { attempt, size, verdict } => {
+                let Verdict { class, evidence, .. } = verdict;
+                write!(f, "attempt {attempt}, with {size}, failed ({class}): {evidence}")
+            }
+            Event::Rerunning(size @ Size { accum: Some(_), .. }) => {
+                write!(f, "rerunning with {size}")
+            }
+            Event::Rerunning(size) => {
+                write!(f, "rerunning with {size}; a changed batch can change the results")
+            }
+            Event::StdinIsSpent => {
+                write!(f, "warning: what the failed attempt read from stdin is not replayed")
+            }
+            Event::OneRank(evidence) => write!(
+                f,
+                "refusing to rerun one rank of a distributed job ({evidence}), since the others \
+                 would hang. Wrap the launcher instead: gpu-headroom run ... -- torchrun ..."
+            ),
+            Event::UnexplainedKill => write!(
+                f,
+                "not rerunning after a SIGKILL, since the cgroup records no out-of-memory kill \
+                 (--retry-killed overrides this)"
+            ),
+            Event::Smallest { size, first } => {
+                let Verdict { class, evidence, advice, .. } = first;
+                write!(f, "giving up: {size} is the smallest allowed. ")?;
+                if *class == Class::SuspectedOom {
+                    write!(f, "Lack of memory is suspected, but not proven. ")?;
+                }
+                write!(f, "The first failure was {class}: {evidence}\n{advice}")
+            }
+            Event::Succeeded { asked, size } => match size.accum {
+                Some(_) => write!(f, "finished with {size}; the effective batch is as asked"),
+                None => write!(
+                    f,
+                    "finished, but the batch changed from {asked} to {}. To keep a training run's \
+                     effective batch, use --effective-batch with {{accum}}",
+                    size.batch
+                ),
+            },
+        }
+    }
+}
