@@ -50,6 +50,7 @@
 
 mod capture;
 mod control;
+mod export;
 mod machine;
 mod memory;
 mod settings;
@@ -141,23 +142,4 @@ impl<V: Vendor> Driver<V> {
             Err(refusal) => V::status(refusal),
         }
     }
-}
-
-/// Exports `headroom_stand_in_control` for a `static` [`Driver`].
-#[macro_export]
-macro_rules! export_controls {
-    ($driver:expr) => {
-        /// Runs one of the commands that `stand-in-core` lists.
-        ///
-        /// # Safety
-        ///
-        /// `command` is a C string.
-        #[unsafe(no_mangle)]
-        pub unsafe extern "C" fn headroom_stand_in_control(
-            command: *const ::std::ffi::c_char,
-        ) -> *const ::std::ffi::c_char {
-            // SAFETY: the caller's promise.
-            $driver.control(unsafe { ::std::ffi::CStr::from_ptr(command) })
-        }
-    };
 }

@@ -108,6 +108,20 @@ impl StandIn {
         command.env(SEARCH_PATH, path).env(LIBRARY_VARIABLE, self.library())
     }
 
+    /// A copy under `root` that does not export `symbol`, as an older library would not.
+    pub fn without_symbol(&self, symbol: &str, root: &Path) -> io::Result<Self> {
+        let file = self.export(root)?;
+        let mut bytes = std::fs::read(&file)?;
+        // The names that the loader searches are the file's first C strings.
+        let name = format!("{symbol}\0").into_bytes();
+        let at = bytes.windows(name.len()).position(|window| window == name).ok_or_else(|| {
+            io::Error::new(ErrorKind::NotFound, format!("the stand-in has no {symbol}"))
+        })?;
+        bytes[at] = b'_';
+        std::fs::write(&file, bytes)?;
+        Ok(Self { vendor: self.vendor, folder: self.vendor.find_in(root)? })
+    }
+
     /// Copies the stand-in under `root`, for `HEADROOM_STAND_IN_DIR`, and returns the copy's path.
     pub fn export(&self, root: &Path) -> io::Result<PathBuf> {
         let (folder, file) = (root.join(self.vendor.backend), "stand-in.so");

@@ -1,0 +1,63 @@
+//! Stream capture and graphs.
+
+use std::ffi::{c_uint, c_ulonglong};
+
+use stand_in_core::{CaptureMode, Machine, Outcome, Refusal, exports};
+
+use crate::header::*;
+use crate::streams::stream_in;
+use crate::{after_init, in_context};
+
+fn capture_mode(machine: &mut Machine, number: Option<c_uint>) -> Outcome<CaptureMode> {
+    let mode = number.and_then(CaptureMode::from_number);
+    mode.ok_or_else(|| machine.violation(Refusal::BadValue, "the capture mode is unknown"))
+}
+
+exports! {
+    use in_context as |machine, (_, device)|;
+
+    fn cuStreamBeginCapture_v2(stream: CUstream, mode: c_uint) {
+        let mode = capture_mode(machine, Some(mode))?;
+        let stream = stream_in(machine, device, stream)?;
+        machine.begin_capture(stream, mode)
+    }
+
+    fn cuStreamIsCapturing(stream: CUstream, is_capturing: *mut c_uint) {
+        let stream = stream_in(machine, device, stream)?;
+        machine.write(is_capturing, machine.is_capturing(stream).into())
+    }
+
+    fn cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph) {
+        let stream = stream_in(machine, device, stream)?;
+        let captured = machine.end_capture(stream);
+        machine.write(graph, captured.unwrap_or(0)).and(captured.map(drop))
+    }
+
+    fn cuGraphInstantiateWithFlags(ready: *mut CUgraphExec, graph: CUgraph, flags: c_ulonglong) {
+        let instance = machine.instantiate(graph)?;
+        machine.write(ready, instance)
+    }
+
+    fn cuGraphLaunch(ready: CUgraphExec, on: CUstream) {
+        let on = stream_in(machine, device, on)?;
+        machine.launch(ready, on)
+    }
+}
+
+exports! {
+    use after_init as |machine, _|;
+
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut c_uint) {
+        let wanted = capture_mode(machine, mode.as_ref().copied())?;
+        let earlier = machine.exchange_capture_mode(wanted);
+        machine.write(mode, earlier as c_uint)
+    }
+
+    fn cuGraphDestroy(graph: CUgraph) {
+        machine.destroy_graph(graph)
+    }
+
+    fn cuGraphExecDestroy(ready: CUgraphExec) {
+        machine.destroy_graph(ready)
+    }
+}
