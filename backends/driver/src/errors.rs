@@ -1,0 +1,45 @@
+//! The wording of the failures that every vendor has.
+
+use std::fmt::Display;
+
+use gpu_core::device::DeviceInfo;
+use gpu_core::{Error, ErrorKind, display_size};
+
+/// Why a backend has no device on this machine.
+pub fn unavailable(reason: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unavailable, reason)
+}
+
+/// A driver's error, where the caller knows better than its status what it means.
+pub fn explained(error: &Error, kind: ErrorKind, meaning: impl Display) -> Error {
+    let explained = Error::new(kind, format!("{meaning}: {error}"));
+    error.code().into_iter().fold(explained, Error::with_code)
+}
+
+/// What the failure to take `bytes` of a device's memory means.
+pub fn memory_refused(error: Error, bytes: u64, device: &DeviceInfo) -> Error {
+    // A driver may call an absurd size invalid, not too much.
+    let is_absurd = error.kind() == ErrorKind::InvalidInput && bytes > device.total_memory;
+    if error.kind() != ErrorKind::OutOfMemory && !is_absurd {
+        return error;
+    }
+    let meaning = format_args!("out of device memory: asked for {}", display_size(bytes));
+    explained(&error, ErrorKind::OutOfMemory, meaning)
+}
+
+/// What the failure to pin `bytes` means. Drivers use the status of a full device for it.
+pub fn pinning_refused(error: Error, bytes: usize) -> Error {
+    // The size is the only argument that can be invalid.
+    if !matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::InvalidInput) {
+        return error;
+    }
+    let meaning = format_args!("cannot pin {} of host memory", display_size(bytes as u64));
+    explained(&error, ErrorKind::HostOutOfMemory, meaning)
+}
+
+/// Logs the failure of a clean-up step, which has no caller to return it to.
+pub fn log_failure(what: &str, result: Result<(), impl Display>) {
+    if let Err(error) = result {
+        tracing::debug!(%error, "could not {what}");
+    }
+}
