@@ -2,11 +2,15 @@
 
 use std::any::Any;
 use std::borrow::Cow;
-use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::{env, fmt};
 
 use gpu_core::classify::{Class, Failure, Verdict};
-use gpu_core::{Error, ErrorClassifier, ErrorKind, Result};
+use gpu_core::registry::backends;
+use gpu_core::{Error, ErrorClassifier, ErrorKind, Result, display_size};
 
 use crate::Scanner;
 use crate::format::Weight;
@@ -14,7 +18,16 @@ use crate::reader::UNRECOGNISED;
 use crate::rulebook::{Builder, Origin, Rulebook};
 use crate::typed::{self, CodeTable};
 
-const NEUTRAL_RULES: &str = include_str!("rules.toml");
+const NEUTRAL_RULES: [&str; 4] = [
+    include_str!("rules/words.toml"),
+    include_str!("rules/memory.toml"),
+    include_str!("rules/limits.toml"),
+    include_str!("rules/faults.toml"),
+];
+/// Names users' rules files, separated as in `PATH`.
+const RULES_VARIABLE: &str = "HEADROOM_RULES";
+/// The automaton takes a few hundred bytes for each byte of a phrase.
+const MAX_RULES_BYTES: usize = 256 << 10;
 
 /// Classifies failures by rules.
 ///
@@ -32,8 +45,27 @@ pub struct Classifier {
 impl Classifier {
     /// A classifier with the vendor-neutral rules.
     pub fn new() -> Self {
-        let files = vec![(Origin::Neutral, NEUTRAL_RULES.into())];
+        let files = NEUTRAL_RULES.map(|text| (Origin::Neutral, text.into())).into();
         Self { files, codes: Vec::new(), others: Vec::new(), book: Arc::default() }
+    }
+
+    /// The neutral rules, those of every backend in this program, and the files that the
+    /// environment variable `HEADROOM_RULES` names. A file that cannot be used is logged and
+    /// left out.
+    pub fn for_program() -> Self {
+        static PROGRAM: LazyLock<Classifier> = LazyLock::new(|| {
+            let backends = backends().unwrap_or_default();
+            let theirs = backends.iter().filter_map(|backend| backend.classifier());
+            let paths = env::var_os(RULES_VARIABLE).unwrap_or_default();
+            let paths = env::split_paths(&paths).filter(|path| !path.as_os_str().is_empty());
+            paths.fold(theirs.fold(Classifier::new(), Classifier::with_classifier), |known, path| {
+                known.clone().with_rules_file(path).unwrap_or_else(|error| {
+                    tracing::warn!("{RULES_VARIABLE} is ignored in part: {error}");
+                    known
+                })
+            })
+        });
+        PROGRAM.clone()
     }
 
     /// The classifier of a backend: the neutral rules, its own, and the meaning of its codes.
@@ -68,9 +100,24 @@ impl Classifier {
     /// # Ok::<(), gpu_core::Error>(())
     /// ```
     pub fn with_rules(mut self, rules: &str) -> Result<Self> {
+        if rules.len() > MAX_RULES_BYTES {
+            let limit = display_size(MAX_RULES_BYTES as u64);
+            return Err(Error::invalid_input(format!("rules may take {limit} at most")));
+        }
         self.builder().add(rules, Origin::User).map_err(Error::invalid_input)?;
         self.files.push((Origin::User, rules.to_owned().into()));
         Ok(Self { book: Arc::default(), ..self })
+    }
+
+    /// Adds the rules in the file at `path`, as [`with_rules`](Self::with_rules) does.
+    pub fn with_rules_file(self, path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let fail = |cause: &dyn fmt::Display| {
+            Error::invalid_input(format!("cannot use the rules in {}: {cause}", path.display()))
+        };
+        let read = |file: File| io::read_to_string(file.take(MAX_RULES_BYTES as u64 + 1));
+        let rules = File::open(path).and_then(read).map_err(|cause| fail(&cause))?;
+        self.with_rules(&rules).map_err(|cause| fail(&cause))
     }
 
     /// Joins another classifier to this one.

@@ -2,7 +2,7 @@
 //!
 //! A [`Classifier`] reads a [`Failure`](gpu_core::classify::Failure) that is at hand, and its
 //! [`Scanner`] reads output as it arrives. This crate has the rules that belong to no vendor.
-//! Each backend brings its own, and `gpu_headroom::classifier()` joins them all.
+//! Each backend brings its own, and [`Classifier::for_program`] joins them all.
 //!
 //! ```
 //! use gpu_classify::Classifier;

@@ -15,6 +15,8 @@ enum Edge {
     Letter,
     /// A colon, written `:`.
     Colon,
+    /// No more letters or digits on the line, written `^` or `$`.
+    End,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -42,6 +44,7 @@ impl Phrase {
             Some(b'#') => Edge::Number,
             Some(b'*') => Edge::Letter,
             Some(b':') => Edge::Colon,
+            Some(b'^' | b'$') => Edge::End,
             _ => Edge::Word,
         };
         let (before, after) = (edge(text.bytes().next()), edge(text.bytes().next_back()));
@@ -73,6 +76,7 @@ impl Edge {
             Self::Word => at_boundary,
             Self::Letter => outward.next().is_some_and(u8::is_ascii_alphabetic),
             Self::Colon => outward.find(|&&byte| byte != b' ') == Some(&b':'),
+            Self::End => !outward.any(u8::is_ascii_alphanumeric),
             Self::Number => {
                 let mut near = outward.take(5);
                 near.find(|byte| byte.is_ascii_alphanumeric()).is_some_and(u8::is_ascii_digit)

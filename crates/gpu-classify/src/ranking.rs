@@ -66,6 +66,12 @@ impl Finding {
         match (earlier.tone == Tone::Failure, self.tone == Tone::Failure) {
             // A rank that dies takes its peers' transfers with it, and they report faults.
             (true, true) if other_rank && earlier.weight >= Weight::Cause => false,
+            // Start-up is full of errors that programs get past, and none of them takes memory.
+            (true, true) if self.standing() == earlier.standing() => {
+                self.weight >= Weight::Vague
+                    && self.class.smaller_batch_can_help()
+                    && !earlier.class.smaller_batch_can_help()
+            }
             (true, true) => weightier,
             (false, false) => (self.standing(), self.tone) > (earlier.standing(), earlier.tone),
             (false, true) => weightier || !earlier.explains(self),

@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use gpu_core::ErrorClassifier;
-use gpu_core::classify::{Failure, Verdict};
+pub use gpu_classify::{Classifier, Scanner};
 
-struct Backends;
-
-impl ErrorClassifier for Backends {
-    fn classify(&self, failure: &Failure<'_>) -> Option<Verdict> {
-        crate::backends().ok()?.iter().find_map(|backend| backend.classifier()?.classify(failure))
-    }
-}
-
-/// Reads the failures of every backend in this program.
-pub fn classifier() -> Arc<dyn ErrorClassifier> {
-    Arc::new(Backends)
+/// Reads the failures of every backend in this program: [`Classifier::for_program`], ready to
+/// share.
+///
+/// ```
+/// use gpu_headroom::{Class, Failure};
+///
+/// let log = b"RuntimeError: XPU out of memory. Tried to allocate 2.00 GiB";
+/// let verdict = gpu_headroom::classifier().verdict(&Failure::default().with_stderr(log));
+/// assert_eq!(verdict.class, Class::DeviceOom);
+/// assert_eq!(verdict.requested_bytes, Some(2 << 30));
+/// ```
+pub fn classifier() -> Arc<Classifier> {
+    Arc::new(Classifier::for_program())
 }
