@@ -16,5 +16,5 @@ mod report;
 pub use driver::{Batch, Batches, Lane, SinkResult, Spread};
 pub use error::{JobError, StepError, Stop};
 pub use options::{Options, Sort};
-pub use policy::{Adaptive, Doubling};
+pub use policy::{Adaptive, Doubling, Fixed};
 pub use report::{Report, Results, Skipped};

@@ -6,7 +6,8 @@ use gpu_core::policy::{BatchShape, Decision, Headroom, Items, Outcome};
 const FIRST_RETRY: u32 = 16;
 
 /// Runs one size. It halves on failure, and tries doubling again ever more rarely.
-pub(crate) struct Fixed {
+#[derive(Clone, Debug)]
+pub struct Fixed {
     wanted: usize,
     size: usize,
     successes: u32,
@@ -14,7 +15,8 @@ pub(crate) struct Fixed {
 }
 
 impl Fixed {
-    pub(crate) fn new(size: usize) -> Self {
+    /// Starts at `size`. With `usize::MAX`, a batch holds every item that waits until one fails.
+    pub fn new(size: usize) -> Self {
         Self { wanted: size, size, successes: 0, retry_after: FIRST_RETRY }
     }
 }

@@ -6,4 +6,4 @@ mod fixed;
 
 pub use adaptive::Adaptive;
 pub use doubling::Doubling;
-pub(crate) use fixed::Fixed;
+pub use fixed::Fixed;
