@@ -31,6 +31,7 @@ pub struct StderrTap {
     original: OwnedFd,
     pipe: io::PipeWriter,
     line: UnixStream,
+    is_paused: bool,
 }
 
 impl StderrTap {
@@ -43,7 +44,7 @@ impl StderrTap {
         let mut process = relay.process_group(0).spawn()?;
         std::thread::Builder::new().name("headroom-tap".into()).spawn(move || process.wait())?;
         rustix::stdio::dup2_stderr(&pipe)?;
-        Ok(Self { original, pipe, line })
+        Ok(Self { original, pipe, line, is_paused: false })
     }
 
     /// The real stderr, for output such as a progress bar that needs a terminal.
@@ -62,13 +63,33 @@ impl StderrTap {
         self.line.read_exact(&mut [0])?;
         read_frame(&self.line)
     }
+
+    /// Gives the process its real stderr back, and keeps the relay for [`resume`](Self::resume).
+    pub fn pause(&mut self) -> io::Result<()> {
+        if !std::mem::replace(&mut self.is_paused, true) {
+            // Waits for the relay to catch up, so that later output cannot overtake it.
+            let caught_up = self.take();
+            rustix::stdio::dup2_stderr(&self.original)?;
+            caught_up?;
+        }
+        Ok(())
+    }
+
+    /// Sends stderr through the relay again, and tells whether it did. It does not if stderr has
+    /// been redirected meanwhile, since the relay still writes to the old one.
+    pub fn resume(&mut self) -> io::Result<bool> {
+        let (now, then) = (rustix::fs::fstat(io::stderr())?, rustix::fs::fstat(&self.original)?);
+        if (now.st_dev, now.st_ino) == (then.st_dev, then.st_ino) {
+            rustix::stdio::dup2_stderr(&self.pipe)?;
+            self.is_paused = false;
+        }
+        Ok(!self.is_paused)
+    }
 }
 
 impl Drop for StderrTap {
     fn drop(&mut self) {
-        // Waits for the relay to catch up, so that later output cannot overtake it.
-        let _ = self.take();
-        let _ = rustix::stdio::dup2_stderr(&self.original);
+        let _ = self.pause();
     }
 }
 
