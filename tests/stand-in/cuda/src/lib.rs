@@ -1,9 +1,10 @@
-//! A stand-in for `libcuda`. `stand-in-core` lists its settings and commands.
+//! A stand-in for `libcuda` and cuBLAS. `stand-in-core` lists its settings and commands.
 //!
 //! To the core's rules it adds those of `cuda.h`: `cuInit` comes first, most calls need a current
 //! context that is still retained, a stream is used in its own context, flags and descriptions hold
 //! only defined values, and a new mapping has no access.
 
+mod blas;
 mod device;
 mod graphs;
 mod header;
@@ -27,6 +28,7 @@ struct Cuda {
     /// How many references each device's primary context has.
     retained: HashMap<usize, u32>,
     modules: Vec<CUmodule>,
+    blas: HashMap<u64, blas::Handle>,
 }
 
 impl Vendor for Cuda {

@@ -23,7 +23,7 @@ use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
 pub use controls::Controls;
-pub use in_child::{in_child, rerun_current_test};
+pub use in_child::{in_child, in_child_with, rerun_current_test};
 
 /// Tells a child which file is the stand-in.
 const LIBRARY_VARIABLE: &str = "HEADROOM_STAND_IN_LIBRARY";
@@ -37,7 +37,11 @@ struct Vendor {
 }
 
 const VENDORS: [Vendor; 3] = [
-    Vendor { backend: "cuda", package: "stand-in-cuda", names: &["libcuda.so.1", "libcuda.so"] },
+    Vendor {
+        backend: "cuda",
+        package: "stand-in-cuda",
+        names: &["libcuda.so.1", "libcuda.so", "libcublas.so"],
+    },
     Vendor {
         backend: "rocm",
         package: "stand-in-hip",
