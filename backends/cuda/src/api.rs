@@ -11,9 +11,10 @@ use cudarc::driver::sys::{
     CUcontext, CUdevice, CUdeviceptr, CUevent, CUgraph, CUgraphExec, CUmemGenericAllocationHandle,
     CUstream,
 };
-use libloading::Library;
+use gpu_core::Result;
+use gpu_headroom_driver::entry_points;
 
-use crate::status::Status;
+use crate::status;
 
 pub(crate) type CUresult = c_int;
 pub(crate) type CUdevice_attribute = c_uint;
@@ -22,10 +23,8 @@ type CUmemAllocationGranularity_flags = c_uint;
 type CUmemAllocationHandleType = c_uint;
 type CUmemAllocationType = c_uint;
 type CUmemLocationType = c_uint;
-type CUstreamCaptureMode = c_uint;
+pub(crate) type CUstreamCaptureMode = c_uint;
 
-pub(crate) const CUDA_ERROR_INVALID_VALUE: CUresult = 1;
-pub(crate) const CUDA_ERROR_OUT_OF_MEMORY: CUresult = 2;
 pub(crate) const CUDA_ERROR_STUB_LIBRARY: CUresult = 34;
 pub(crate) const CUDA_ERROR_NO_DEVICE: CUresult = 100;
 pub(crate) const CUDA_ERROR_OPERATING_SYSTEM: CUresult = 304;
@@ -69,37 +68,9 @@ pub(crate) struct CUmemAllocationProp {
     pub(crate) allocFlags: [c_ushort; 4],
 }
 
-/// Declares the table of entry points, and a method for each that checks its status.
-macro_rules! entry_points {
-    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?);)*) => {
-        pub(crate) struct Api {
-            $($name: unsafe extern "system" fn($($type),*) -> CUresult,)*
-        }
-
-        impl Api {
-            /// Looks up every entry point, or names the first that is missing.
-            ///
-            /// # Safety
-            ///
-            /// `library` is NVIDIA's driver, and is never unloaded.
-            pub(crate) unsafe fn look_up(library: &Library) -> Result<Self, &'static str> {
-                // SAFETY: the types are the header's.
-                unsafe {
-                    Ok(Self {
-                        $($name: *library.get(stringify!($name)).or(Err(stringify!($name)))?,)*
-                    })
-                }
-            }
-
-            $(pub(crate) unsafe fn $name(&self, $($argument: $type),*) -> Result<(), Status> {
-                // SAFETY: the caller keeps the contract of the C function.
-                Status::check(stringify!($name), unsafe { (self.$name)($($argument),*) })
-            })*
-        }
-    };
-}
-
 entry_points! {
+    pub(crate) struct Api checked by Api::check => Result<()>;
+
     fn cuInit(flags: c_uint);
     fn cuGetErrorName(status: CUresult, name: *mut *const c_char);
     fn cuGetErrorString(status: CUresult, text: *mut *const c_char);
@@ -164,6 +135,7 @@ entry_points! {
     fn cuMemSetAccess(address: CUdeviceptr, bytes: usize, to: *const CUmemAccessDesc, count: usize);
     fn cuMemUnmap(address: CUdeviceptr, bytes: usize);
 
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode);
     fn cuStreamBeginCapture_v2(stream: CUstream, mode: CUstreamCaptureMode);
     fn cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph);
     fn cuGraphInstantiateWithFlags(ready: *mut CUgraphExec, graph: CUgraph, flags: c_ulonglong);
@@ -172,10 +144,9 @@ entry_points! {
     fn cuGraphExecDestroy(ready: CUgraphExec);
 }
 
-/// The value that `call` writes through its out-parameter.
-pub(crate) fn output<T: Default>(
-    call: impl FnOnce(*mut T) -> Result<(), Status>,
-) -> Result<T, Status> {
-    let mut value = T::default();
-    call(&raw mut value).map(|()| value)
+impl Api {
+    #[inline]
+    pub(crate) fn check(&self, function: &str, code: CUresult) -> Result<()> {
+        if code == 0 { Ok(()) } else { Err(status::failure(Some(self), function, code)) }
+    }
 }

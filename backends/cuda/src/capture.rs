@@ -3,9 +3,10 @@
 use cudarc::driver::sys::CUgraphExec;
 use gpu_core::Result;
 use gpu_core::device::{Capture, RawGraph, RawStream};
+use gpu_headroom_driver::{log_failure, output};
 
 use crate::CudaDevice;
-use crate::api::{CU_STREAM_CAPTURE_MODE_RELAXED, output};
+use crate::api::CU_STREAM_CAPTURE_MODE_RELAXED;
 use crate::device::cu_stream;
 
 // SAFETY: each method is the driver's call of the same meaning.
@@ -22,9 +23,7 @@ unsafe impl Capture for CudaDevice {
         self.call(|api| unsafe {
             let template = output(|graph| api.cuStreamEndCapture(cu_stream(stream), graph))?;
             let ready = output(|ready| api.cuGraphInstantiateWithFlags(ready, template, 0));
-            if let Err(status) = api.cuGraphDestroy(template) {
-                tracing::debug!(%status, "could not destroy a graph's template");
-            }
+            log_failure("destroy a graph's template", api.cuGraphDestroy(template));
             Ok(RawGraph(ready? as u64))
         })
     }

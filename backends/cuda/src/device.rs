@@ -8,19 +8,21 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUevent, CUstream};
 use cudarc::driver::{CudaContext, CudaStream};
 use gpu_core::device::{Capture, DeviceInfo, MemoryInfo, Paging, RawEvent, RawStream};
-use gpu_core::{Context, Device, Error, ErrorKind, Result, display_size};
+use gpu_core::{Context, Device, Error, ErrorKind, Result};
+use gpu_headroom_driver::{
+    device_of, explained, log_failure, memory_refused, output, pinning_refused,
+};
 use parking_lot::Mutex;
 
 use crate::api::{
     Api, CU_EVENT_DISABLE_TIMING, CU_EVENT_WAIT_DEFAULT, CU_MEMHOSTALLOC_PORTABLE,
-    CU_STREAM_NON_BLOCKING, CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_READY,
-    CUDA_ERROR_OPERATING_SYSTEM, CUDA_ERROR_OUT_OF_MEMORY, output,
+    CU_STREAM_NON_BLOCKING, CUDA_ERROR_NOT_READY, CUDA_ERROR_OPERATING_SYSTEM,
 };
-use crate::binding::Binding;
+use crate::binding::{Binding, Relaxed};
+use crate::blas::IdleHandles;
 use crate::driver::Driver;
 use crate::lent_streams::LentStreams;
-use crate::status::Status;
-use crate::{paging, probe};
+use crate::{paging, probe, status};
 
 /// An open NVIDIA device. It works in the primary context, which it shares with the CUDA runtime
 /// and the libraries built on that.
@@ -31,6 +33,7 @@ pub struct CudaDevice {
     /// The smallest page, or 0 without virtual memory.
     pub(crate) granularity: u64,
     lent: Mutex<LentStreams>,
+    pub(crate) blas: IdleHandles,
 }
 
 impl CudaDevice {
@@ -41,14 +44,19 @@ impl CudaDevice {
         let context = CudaContext::new(index).map_err(crate::error)?;
         let granularity = paging::granularity(api, context.cu_device()).unwrap_or(0);
         let context = ManuallyDrop::new(context);
-        Ok(Self { api, context, info, granularity, lent: Mutex::default() })
+        Ok(Self {
+            api,
+            context,
+            info,
+            granularity,
+            lent: Mutex::default(),
+            blas: IdleHandles::default(),
+        })
     }
 
     /// The device behind `context`. Another backend's is [`ErrorKind::Unsupported`].
     pub fn of(context: &Context) -> Result<&Self> {
-        context.device_as().ok_or_else(|| {
-            Error::new(ErrorKind::Unsupported, format!("{context:?} is not a CUDA device"))
-        })
+        device_of(context)
     }
 
     /// cudarc's handle to the device, for loading modules and the like.
@@ -57,35 +65,21 @@ impl CudaDevice {
     }
 
     #[inline]
-    pub(crate) fn bind(&self) -> Result<Binding, Status> {
+    pub(crate) fn bind(&self) -> Result<Binding> {
         // SAFETY: the device holds its context.
         unsafe { Binding::enter(self.api, self.context.cu_ctx()) }
     }
 
     /// Calls the driver with this device's context current.
     #[inline]
-    pub(crate) fn call<T>(&self, call: impl FnOnce(&Api) -> Result<T, Status>) -> Result<T> {
-        let _binding = self.bind()?;
-        Ok(call(self.api)?)
+    pub(crate) fn call<T>(&self, call: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+        let _thread_state = (self.bind()?, Relaxed::enter(self.api)?);
+        call(self.api)
     }
 
     /// As [`call`](Self::call), for taking `bytes` of device memory.
-    pub(crate) fn take(
-        &self,
-        bytes: u64,
-        call: impl FnOnce(&Api) -> Result<u64, Status>,
-    ) -> Result<u64> {
-        let _binding = self.bind()?;
-        call(self.api).map_err(|status| {
-            // The driver may call an absurd size invalid, not too much.
-            let is_absurd =
-                status.code == CUDA_ERROR_INVALID_VALUE && bytes > self.info.total_memory;
-            if status.code != CUDA_ERROR_OUT_OF_MEMORY && !is_absurd {
-                return status.into();
-            }
-            let meaning = format_args!("out of device memory: asked for {}", display_size(bytes));
-            status.explained(ErrorKind::OutOfMemory, meaning)
-        })
+    pub(crate) fn take(&self, bytes: u64, call: impl FnOnce(&Api) -> Result<u64>) -> Result<u64> {
+        self.call(call).map_err(|error| memory_refused(error, bytes, &self.info))
     }
 
     /// cudarc's view of a stream.
@@ -104,9 +98,7 @@ impl CudaDevice {
         for stream in returned {
             // SAFETY: its owner and cudarc are both done with the stream.
             let destroyed = self.call(|api| unsafe { api.cuStreamDestroy_v2(cu_stream(stream)) });
-            if let Err(error) = destroyed {
-                tracing::debug!(%error, "could not destroy a stream that was lent");
-            }
+            log_failure("destroy a stream that was lent", destroyed);
         }
     }
 }
@@ -144,17 +136,14 @@ unsafe impl Device for CudaDevice {
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<NonNull<u8>> {
-        let _binding = self.bind()?;
+        let flags = CU_MEMHOSTALLOC_PORTABLE;
         // SAFETY: the out-parameter is a local.
-        let pin =
-            |memory| unsafe { self.api.cuMemHostAlloc(memory, bytes, CU_MEMHOSTALLOC_PORTABLE) };
-        let memory = output(pin).map_err(|status| match status.code {
-            // The arguments are valid, so all three mean that the host would not pin that much.
-            CUDA_ERROR_OUT_OF_MEMORY | CUDA_ERROR_INVALID_VALUE | CUDA_ERROR_OPERATING_SYSTEM => {
-                let meaning = format!("cannot pin {} of host memory", display_size(bytes as u64));
-                status.explained(ErrorKind::HostOutOfMemory, meaning)
+        let pin = |api: &Api| output(|memory| unsafe { api.cuMemHostAlloc(memory, bytes, flags) });
+        let memory = self.call(pin).map_err(|error| {
+            if status::is(&error, CUDA_ERROR_OPERATING_SYSTEM) {
+                return explained(&error, ErrorKind::HostOutOfMemory, "cannot pin host memory");
             }
-            _ => status.into(),
+            pinning_refused(error, bytes)
         })?;
         NonNull::new(memory.cast()).ok_or_else(|| Error::invalid_input("cannot pin zero bytes"))
     }
@@ -204,9 +193,9 @@ unsafe impl Device for CudaDevice {
 
     unsafe fn poll(&self, event: RawEvent) -> Result<bool> {
         // SAFETY: the caller's promise.
-        self.call(|api| match unsafe { api.cuEventQuery(cu_event(event)) } {
-            Err(Status { code: CUDA_ERROR_NOT_READY, .. }) => Ok(false),
-            done => done.map(|()| true),
+        self.call(|api| match unsafe { (api.cuEventQuery)(cu_event(event)) } {
+            CUDA_ERROR_NOT_READY => Ok(false),
+            code => api.check("cuEventQuery", code).map(|()| true),
         })
     }
 
@@ -262,7 +251,8 @@ impl Drop for CudaDevice {
     fn drop(&mut self) {
         // A stream that cudarc holds even now goes with the context, which cudarc also holds.
         self.destroy_returned_streams();
-        let _binding = Binding::preserve(self.api);
+        let _binding = self.bind();
+        self.blas = IdleHandles::default();
         // SAFETY: the field is not used again.
         unsafe { ManuallyDrop::drop(&mut self.context) };
     }

@@ -1,20 +1,22 @@
 //! Lending buffers and streams to cudarc, and borrowing other libraries' streams.
 
+use std::cell::OnceCell;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
 use cudarc::cublas::CudaBlas;
-use cudarc::driver::sys::{CUDA_VERSION, CUdeviceptr, CUstream};
+use cudarc::driver::sys::{CUdeviceptr, CUstream};
 use cudarc::driver::{
     CudaContext, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg,
     SyncOnDrop,
 };
-use gpu_core::device::{DriverKind, RawStream};
+use gpu_core::device::RawStream;
 use gpu_core::pool::Sharing;
-use gpu_core::{Context, Error, ErrorKind, Pod, Result, Slice, SliceMut, Stream};
+use gpu_core::{Context, Error, Pod, Result, Slice, SliceMut, Stream};
+use gpu_headroom_driver::output;
 
-use crate::api::{CU_STREAM_PER_THREAD, output};
-use crate::{CudaDevice, driver, error};
+use crate::CudaDevice;
+use crate::api::CU_STREAM_PER_THREAD;
 
 /// Runs `work`, which queues cudarc's kernels, copies or cuBLAS calls on `stream`.
 ///
@@ -26,14 +28,16 @@ pub fn lend<R>(stream: &Stream, work: impl FnOnce(&Lender<'_>) -> Result<R>) -> 
     let _binding = device.bind()?;
     // SAFETY: the stream is this device's, and `adopt_stream` asks for the rest.
     let wrapper = unsafe { device.wrap(stream.raw()) };
-    work(&Lender { stream, wrapper })
+    work(&Lender { device, stream, wrapper, blas: OnceCell::new() })
 }
 
 /// A stream as cudarc sees it, and the source of loans for work on that stream. See [`lend`].
 #[derive(Debug)]
 pub struct Lender<'a> {
+    device: &'a CudaDevice,
     stream: &'a Stream,
     wrapper: Arc<CudaStream>,
+    blas: OnceCell<CudaBlas>,
 }
 
 impl Lender<'_> {
@@ -66,21 +70,25 @@ impl Lender<'_> {
         Loan { address, len, stream: &self.wrapper, buffer: PhantomData }
     }
 
-    /// A new cuBLAS handle that works on the stream. Making one is slow, so keep it.
+    /// A cuBLAS handle that works on the stream, in the host pointer mode.
     ///
-    /// Without cuBLAS this is [`ErrorKind::Unavailable`], where cudarc's constructor panics.
-    pub fn blas(&self) -> Result<CudaBlas> {
-        if self.stream.context().info().driver == DriverKind::StandIn {
-            return Err(Error::new(ErrorKind::Unsupported, "a stand-in driver cannot run cuBLAS"));
+    /// The device keeps its handles for later loans, so put back any other setting that you change.
+    /// Without cuBLAS this is [`Unavailable`](gpu_core::ErrorKind::Unavailable), where cudarc's
+    /// constructor panics.
+    pub fn blas(&self) -> Result<&CudaBlas> {
+        if let Some(blas) = self.blas.get() {
+            return Ok(blas);
         }
-        // cudarc looks for these names among others, and for no later major version.
-        let newest = format!("libcublas.so.{}", CUDA_VERSION / 1000);
-        let names = ["libcublas.so", &newest, "libcublas.so.12", "libcublas.so.11"];
-        let _loaded = (!cfg!(windows))
-            .then(|| driver::open_first(&names))
-            .transpose()
-            .map_err(|why| driver::unavailable(format!("cuBLAS cannot be loaded: {why}")))?;
-        CudaBlas::new(Arc::clone(&self.wrapper)).map_err(error)
+        let blas = self.device.blas.take(&self.wrapper)?;
+        Ok(self.blas.get_or_init(|| blas))
+    }
+}
+
+impl Drop for Lender<'_> {
+    fn drop(&mut self) {
+        if let Some(blas) = self.blas.take() {
+            self.device.blas.put_back(blas, self.context());
+        }
     }
 }
 

@@ -23,6 +23,7 @@
 
 mod api;
 mod binding;
+mod blas;
 mod capture;
 mod device;
 mod driver;
@@ -43,6 +44,7 @@ pub use cudarc;
 
 pub use device::CudaDevice;
 pub use lend::{Lender, Loan, LoanMut, adopt_stream, lend};
+pub use probe::graph_support;
 pub use status::{CudarcError, error};
 
 const NAME: &str = "cuda";

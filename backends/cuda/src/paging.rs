@@ -3,12 +3,13 @@
 use cudarc::driver::sys::CUdevice;
 use gpu_core::Result;
 use gpu_core::device::{Paging, RawPage};
+use gpu_headroom_driver::{log_failure, output};
 
 use crate::api::{
     Api, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
     CU_MEM_ACCESS_FLAGS_PROT_READWRITE, CU_MEM_ALLOC_GRANULARITY_MINIMUM,
     CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_LOCATION_TYPE_DEVICE, CUmemAccessDesc,
-    CUmemAllocationProp, CUmemLocation, output,
+    CUmemAllocationProp, CUmemLocation,
 };
 use crate::{CudaDevice, probe};
 
@@ -74,11 +75,8 @@ unsafe impl Paging for CudaDevice {
         // SAFETY: the caller's promise, and no work can have used a mapping without access.
         self.call(|api| unsafe {
             api.cuMemMap(address, bytes as _, 0, page.0, 0)?;
-            api.cuMemSetAccess(address, bytes as _, &access, 1).inspect_err(|_| {
-                if let Err(status) = api.cuMemUnmap(address, bytes as _) {
-                    tracing::debug!(%status, "could not undo a mapping");
-                }
-            })
+            api.cuMemSetAccess(address, bytes as _, &access, 1)
+                .inspect_err(|_| log_failure("undo a mapping", api.cuMemUnmap(address, bytes as _)))
         })
     }
 

@@ -4,18 +4,16 @@ use std::ffi::{CStr, c_int};
 
 use cudarc::driver::sys::CUdevice;
 use gpu_core::device::{DeviceInfo, GraphSupport};
-use gpu_core::{Error, ErrorKind, Result};
+use gpu_core::{Error, Result};
+use gpu_headroom_driver::{output, unavailable};
 
 use crate::NAME;
 use crate::api::{
     Api, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, CU_DEVICE_ATTRIBUTE_INTEGRATED,
-    CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY, CUdevice_attribute, output,
+    CUdevice_attribute,
 };
-use crate::driver::{self, Driver};
-use crate::status::Status;
-
-const NO_DEVICE: &str = "the NVIDIA driver sees no device";
+use crate::driver::{Driver, NO_DEVICE, unusable};
 
 pub(crate) fn devices() -> Result<Vec<DeviceInfo>> {
     let driver = Driver::get()?;
@@ -37,19 +35,11 @@ fn count(api: &Api) -> Result<usize> {
     let count = unsafe { api.cuInit(0).and_then(|()| output(|count| api.cuDeviceGetCount(count))) };
     match count.map_err(unusable)? {
         count @ 1.. => Ok(count as usize),
-        _ => Err(driver::unavailable(NO_DEVICE)),
+        _ => Err(unavailable(NO_DEVICE)),
     }
 }
 
-fn unusable(status: Status) -> Error {
-    match status.code {
-        CUDA_ERROR_STUB_LIBRARY => driver::stub(),
-        CUDA_ERROR_NO_DEVICE => status.explained(ErrorKind::Unavailable, NO_DEVICE),
-        _ => status.explained(ErrorKind::Unavailable, "the NVIDIA driver cannot be used"),
-    }
-}
-
-fn describe(Driver { api, kind, .. }: &Driver, index: usize) -> Result<DeviceInfo, Status> {
+fn describe(Driver { api, kind, .. }: &Driver, index: usize) -> Result<DeviceInfo> {
     let mut name = [0_u8; 256];
     // SAFETY: the driver is initialised, and is told of less room than the name has.
     let (device, total) = unsafe {
@@ -66,7 +56,8 @@ fn describe(Driver { api, kind, .. }: &Driver, index: usize) -> Result<DeviceInf
     info.architecture = capability.map(|(major, minor)| format!("sm_{major}{minor}"));
     info.shares_host_memory = attribute(api, device, CU_DEVICE_ATTRIBUTE_INTEGRATED) == Some(1);
     info.driver = *kind;
-    info.graphs = graph_support(capability);
+    info.graphs =
+        capability.map_or(GraphSupport::Safe, |(major, minor)| graph_support(major, minor));
     Ok(info)
 }
 
@@ -76,10 +67,19 @@ pub(crate) fn attribute(api: &Api, device: CUdevice, which: CUdevice_attribute) 
     output(|value| unsafe { api.cuDeviceGetAttribute(value, which, device) }).ok()
 }
 
-/// The capture gate's rule. It fails open: only a device known to be below sm_80 is kept off.
-fn graph_support(capability: Option<(c_int, c_int)>) -> GraphSupport {
-    match capability {
-        Some((major @ ..8, minor)) => GraphSupport::Hazardous(format!(
+/// The capture gate's rule, for a device of compute capability `major.minor`.
+///
+/// It fails open: only a device known to be below sm_80 is kept off.
+///
+/// ```
+/// use gpu_core::device::GraphSupport;
+///
+/// assert!(matches!(gpu_headroom_cuda::graph_support(7, 5), GraphSupport::Hazardous(_)));
+/// assert_eq!(gpu_headroom_cuda::graph_support(8, 0), GraphSupport::Safe);
+/// ```
+pub fn graph_support(major: i32, minor: i32) -> GraphSupport {
+    match major {
+        1..8 => GraphSupport::Hazardous(format!(
             "graph capture can abort the process below sm_80, and this device is \
              sm_{major}{minor}; HEADROOM_FORCE_GRAPHS=1 turns it on"
         )),

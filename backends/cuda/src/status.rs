@@ -1,7 +1,6 @@
 //! What the driver's statuses mean, and errors made from them.
 
 use std::ffi::{CStr, c_char};
-use std::fmt;
 
 use cudarc::cublas::result::CublasError;
 use cudarc::cublas::sys::cublasStatus_t;
@@ -9,7 +8,7 @@ use cudarc::driver::DriverError;
 use gpu_core::{DriverCode, Error, ErrorKind};
 
 use crate::NAME;
-use crate::api::{CUresult, output};
+use crate::api::{Api, CUresult};
 use crate::driver::Driver;
 
 /// The kind of a `CUresult`. Each name follows `CUDA_ERROR_`, and CI checks it against the driver.
@@ -65,58 +64,31 @@ pub(crate) fn kind_of(code: i64) -> ErrorKind {
     }
 }
 
-/// A call that did not return success. It costs nothing until it becomes an [`Error`].
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Status {
-    function: &'static str,
-    pub(crate) code: CUresult,
+/// The error for a call that returned `code`, in the driver's words where there is one to ask.
+#[cold]
+pub(crate) fn failure(api: Option<&Api>, function: &str, code: CUresult) -> Error {
+    let words =
+        api.and_then(|api| ask(api.cuGetErrorName, code).zip(ask(api.cuGetErrorString, code)));
+    let message = match words {
+        Some((name, text)) => format!("{function} failed with {name} ({code}): {text}"),
+        None => format!("{function} failed with CUDA error {code}"),
+    };
+    Error::new(kind_of(code.into()), message).with_code(DriverCode::new(NAME, code.into()))
 }
 
-impl Status {
-    #[inline]
-    pub(crate) fn check(function: &'static str, code: CUresult) -> Result<(), Self> {
-        if code == 0 { Ok(()) } else { Err(Self { function, code }) }
-    }
-
-    /// An error with this status, where the caller knows better than [`kind_of`] what it means.
-    pub(crate) fn explained(self, kind: ErrorKind, meaning: impl fmt::Display) -> Error {
-        Error::new(kind, format!("{meaning}: {self}")).with_code(self.driver_code())
-    }
-
-    fn driver_code(self) -> DriverCode {
-        DriverCode::new(NAME, self.code.into())
-    }
-
-    /// The driver's name and description of the status, if it has them.
-    fn words(self) -> Option<(String, String)> {
-        let api = &Driver::get().ok()?.api;
-        let copy = |text: *const c_char| {
-            // SAFETY: the driver's texts are static C strings.
-            (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into())
-        };
-        // SAFETY: both calls take any status, and need no initialisation.
-        let (name, text) = unsafe {
-            let name = output(|name| api.cuGetErrorName(self.code, name));
-            (name.ok()?, output(|text| api.cuGetErrorString(self.code, text)).ok()?)
-        };
-        copy(name).zip(copy(text))
-    }
+/// Whether `error` is the driver's status `code`.
+pub(crate) fn is(error: &Error, code: CUresult) -> bool {
+    error.code() == Some(DriverCode::new(NAME, code.into()))
 }
 
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { function, code } = self;
-        match self.words() {
-            Some((name, text)) => write!(f, "{function} failed with {name} ({code}): {text}"),
-            None => write!(f, "{function} failed with CUDA error {code}"),
-        }
-    }
-}
+type Describe = unsafe extern "system" fn(CUresult, *mut *const c_char) -> CUresult;
 
-impl From<Status> for Error {
-    #[cold]
-    fn from(status: Status) -> Self {
-        Self::new(kind_of(status.code.into()), status.to_string()).with_code(status.driver_code())
+fn ask(describe: Describe, code: CUresult) -> Option<String> {
+    let mut text = std::ptr::null();
+    // SAFETY: both such calls take any status at any time, and give a static C string or null.
+    unsafe {
+        let is_known = describe(code, &mut text) == 0 && !text.is_null();
+        is_known.then(|| CStr::from_ptr(text).to_string_lossy().into())
     }
 }
 
@@ -141,7 +113,7 @@ mod sealed {
 // The original is not kept as the source, since formatting it panics where there is no driver.
 impl sealed::Convert for DriverError {
     fn convert(self) -> Error {
-        Status { function: "a CUDA call", code: self.0 as CUresult }.into()
+        failure(Driver::get().ok().map(|driver| &driver.api), "a CUDA call", self.0 as CUresult)
     }
 }
 
