@@ -119,7 +119,8 @@ impl Graph {
 
     fn release_private_pool(&self) -> Result<()> {
         if let Some(last) = &self.last_launch {
-            self.private.follow(last)?;
+            // Giving up here would keep the graph's memory, and so the whole pool, for good.
+            self.private.follow(last).or_else(|_| last.synchronize())?;
         }
         let pool = self.private.context().pool();
         // SAFETY: the stream is attached, and now ordered after every launch.

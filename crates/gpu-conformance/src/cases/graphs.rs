@@ -17,6 +17,7 @@ cases![
     scratch_memory_survives_a_trim,
     scratch_memory_is_reused_within_a_capture,
     a_dropped_graphs_memory_is_reused_only_in_order,
+    a_failure_while_dropping_a_graph_loses_no_memory,
     an_output_outlives_its_graph,
     nothing_is_trimmed_during_a_capture,
     waiting_is_refused_during_a_capture,
@@ -134,6 +135,18 @@ fn a_dropped_graphs_memory_is_reused_only_in_order(rig: &Rig) -> Check {
     heir.synchronize()?;
     launcher.synchronize()?;
     expect_stamp(&heir, &buffer, 2)
+}
+
+fn a_failure_while_dropping_a_graph_loses_no_memory(rig: &Rig) -> Check {
+    let gpu = rig.gpu()?.with_graphs()?;
+    let (mut graph, ()) = gpu.capture(|stream| stamp(stream, &mut stream.alloc(MOST)?, 1))?;
+    graph.launch(&gpu.held_stream()?)?;
+    gpu.spy()?.fail_once(Call::Record, 0);
+    drop(graph);
+    gpu.spy()?.repair();
+    gpu.trim(0)?;
+    ensure!(gpu.stats().reserved == 0, "the graph's memory stayed: {:?}", gpu.stats());
+    Ok(())
 }
 
 fn an_output_outlives_its_graph(rig: &Rig) -> Check {
