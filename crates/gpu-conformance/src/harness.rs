@@ -8,19 +8,23 @@ use crate::{Outcome, Subject, cases, stress};
 
 const STRESS_OPS: u64 = 10_000;
 
-/// Makes a test file run every case, and a short stress test, on a [`Subject`](crate::Subject).
+/// Makes a test file run every case, and a short stress test, on a backend.
 ///
 /// ```no_run
-/// # use gpu_core::registry::backend;
-/// use gpu_conformance::{Subject, conformance};
+/// use gpu_headroom_sim as _;
 ///
-/// conformance!(Subject::new(backend("acme").unwrap()));
+/// gpu_conformance::conformance!("sim");
 /// ```
+///
+/// It takes the name of a registered backend, or a [`Subject`](crate::Subject).
 ///
 /// Give the file `harness = false` in `Cargo.toml`. Each case is then a test of its own, and a
 /// skipped one is reported as ignored, with its reason. Otherwise the suite is a single test.
 #[macro_export]
 macro_rules! conformance {
+    ($name:literal $(,)?) => {
+        $crate::conformance!($crate::Subject::named($name).unwrap_or_else(|why| panic!("{why}")));
+    };
     ($subject:expr $(,)?) => {
         fn main() -> ::std::process::ExitCode {
             $crate::run_as_main(&$subject)

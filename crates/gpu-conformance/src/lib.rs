@@ -7,7 +7,7 @@
 //! # use gpu_headroom_sim as _;
 //! use gpu_conformance::{Outcome, Subject};
 //!
-//! let sim = Subject::new(gpu_core::registry::backend("sim")?);
+//! let sim = Subject::named("sim")?;
 //! for case in gpu_conformance::cases().filter(|case| case.name().starts_with("registry::")) {
 //!     assert_eq!(case.run(&sim), Outcome::Passed, "{}", case.name());
 //! }

@@ -23,6 +23,11 @@ impl Subject {
         Self { backend, index: 0, audit: None, census: None, lose: None }
     }
 
+    /// The first device of the registered backend called `name`.
+    pub fn named(name: &str) -> gpu_core::Result<Self> {
+        gpu_core::registry::backend(name).map(Self::new)
+    }
+
     /// Tests the device at `index` instead.
     #[must_use]
     pub fn with_device(self, index: usize) -> Self {

@@ -95,7 +95,9 @@ fn freed_neighbours_merge(rig: &Rig) -> Check {
     let gpu = rig.gpu()?;
     let stream = gpu.stream()?;
     drop(stream.alloc::<u8>(BUDGET * 3 / 4)?);
-    let mut parts = (0..8).map(|_| stream.alloc::<u8>(4 * MIB)).collect::<Result<Vec<_>>>()?;
+    // The first is large, since a pool may decline to split a whole segment for a small block.
+    let sizes = [BUDGET / 2].into_iter().chain([2 * MIB; 7]);
+    let mut parts = sizes.map(|bytes| stream.alloc::<u8>(bytes)).collect::<Result<Vec<_>>>()?;
     fastrand::Rng::with_seed(2).shuffle(&mut parts);
     drop(parts);
     let (_whole, calls) = gpu.watch(|| stream.alloc::<u8>(BUDGET * 3 / 4))?;

@@ -72,7 +72,8 @@ fn a_full_pool_recovers(rig: &Rig) -> Check {
     let gpu = rig.gpu()?;
     let stream = gpu.stream()?;
     let older = filled(&stream, KIB, 1)?;
-    let (first, second) = (exhaust(&stream, 4 * MIB)?.len(), exhaust(&stream, 4 * MIB)?.len());
+    let fill_and_empty = || exhaust(&stream, 4 * MIB).map(|buffers| buffers.len());
+    let (first, second) = (fill_and_empty()?, fill_and_empty()?);
     ensure!(first > 0 && second >= first, "{first} blocks fitted, and then {second}");
     ensure!(gpu.stats().failures == 2, "two requests failed, but {:?}", gpu.stats());
     all_bytes(&stream.read(&older)?, 1)
