@@ -149,9 +149,8 @@ fn print(target: &Target, totals: &Totals, out: &mut impl Write) -> std::io::Res
         failures.len()
     )?;
     for Failure { seed, ops, reason } in failures {
-        let again =
-            format!("cargo xtask stress --backend {} --seed {seed} --ops {ops}", target.name);
-        writeln!(out, "  VIOLATION {reason}\n  to reproduce: {again}")?;
+        let again = format!("{} --seed={seed} --ops={ops}", target.arguments().join(" "));
+        writeln!(out, "  VIOLATION {reason}\n  to reproduce: cargo xtask stress {again}")?;
     }
     skipped.iter().try_for_each(|why| writeln!(out, "  skipped: {why}"))
 }

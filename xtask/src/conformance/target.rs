@@ -25,6 +25,9 @@ pub(crate) struct Choice {
     /// The device to test, on a backend that has several
     #[arg(long, value_name = "INDEX", default_value = "0")]
     device: usize,
+    /// Use a vendor's stand-in driver even where there is hardware
+    #[arg(long)]
+    stand_in: bool,
 }
 
 /// What a probe found.
@@ -51,8 +54,7 @@ impl Choice {
         };
         backends.sort_by_key(|backend| (StandIn::exists_for(backend.name()), backend.name()));
         backends.dedup_by_key(|backend| backend.name());
-        let find =
-            |name| Target::find(name, self.device).with_context(|| format!("backend {name}"));
+        let find = |name| Target::find(name, self).with_context(|| format!("backend {name}"));
         backends.iter().map(|backend| find(backend.name())).collect()
     }
 
@@ -74,11 +76,12 @@ impl Choice {
 
     /// In a child: the chosen device, with the checks and the faults that its driver offers.
     pub(crate) fn subject(&self) -> anyhow::Result<Subject> {
-        let subject = Subject::new(self.backend()?).with_device(self.device);
-        Ok(match Controls::attach() {
-            Ok(controls) => on_stand_in(subject, controls),
-            Err(_) if self.backend()?.name() == "sim" => on_sim(subject),
-            Err(_) => subject,
+        let backend = self.backend()?;
+        let subject = Subject::new(backend).with_device(self.device);
+        Ok(match backend.name() {
+            _ if self.stand_in => on_stand_in(subject, Controls::attach()?),
+            "sim" => on_sim(subject),
+            _ => subject,
         })
     }
 }
@@ -106,9 +109,12 @@ fn on_sim(subject: Subject) -> Subject {
 
 impl Target {
     /// Only children load a driver, since a process keeps the first that it loads.
-    fn find(name: &'static str, device: usize) -> anyhow::Result<Self> {
+    fn find(name: &'static str, choice: &Choice) -> anyhow::Result<Self> {
         let nothing = Found::Nothing { reason: String::new() };
-        let mut target = Self { name, found: nothing, device, stand_in: None };
+        let mut target = Self { name, found: nothing, device: choice.device, stand_in: None };
+        if choice.stand_in && StandIn::exists_for(name) {
+            return target.use_stand_in(StandIn::build(name)?);
+        }
         target.found = target.probe()?;
         if let Found::Nothing { reason } = &mut target.found
             && StandIn::exists_for(name)
@@ -137,10 +143,18 @@ impl Target {
             .map_err(|ending| anyhow!("cannot probe: {ending}"))
     }
 
+    /// The options that choose this backend, device and driver.
+    pub(crate) fn arguments(&self) -> Vec<String> {
+        let mut arguments = vec![format!("--backend={}", self.name)];
+        arguments.extend((self.device > 0).then(|| format!("--device={}", self.device)));
+        arguments.extend(self.stand_in.as_ref().map(|_| "--stand-in".to_owned()));
+        arguments
+    }
+
     /// This program again, to run `task` on this backend.
     pub(crate) fn command(&self, task: &str) -> anyhow::Result<Command> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.args([task, "--backend", self.name, "--device", &self.device.to_string()]);
+        command.arg(task).args(self.arguments());
         if let Some(stand_in) = &self.stand_in {
             stand_in.apply(&mut command);
         }
