@@ -1,18 +1,63 @@
 //! `gpu-headroom explain`.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::Context;
-use gpu_trace::Trace;
+use anyhow::{Context, ensure};
+use gpu_core::parse_size;
+use gpu_trace::{Explanation, Trace};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
 
-/// Explain a memory snapshot or a trace
+/// Say why memory ran out, from a PyTorch snapshot or a trace
 #[derive(clap::Args)]
-pub(crate) struct Args {}
+pub(crate) struct Args {
+    #[command(flatten)]
+    input: Input,
+    /// The device's memory, such as 24GiB, to see what was held outside PyTorch
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    capacity: Option<u64>,
+    /// Also write a page with plots, which works offline
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
 
-pub(crate) fn run(_args: Args) -> anyhow::Result<u8> {
-    anyhow::bail!("not built yet")
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    explanation: Explanation,
+    devices: Vec<usize>,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
+    let (trace, devices) = args.input.load()?;
+    let trace = args.capacity.into_iter().fold(trace, Trace::with_device_size);
+    let explanation = Explanation::new(&trace)?;
+    if let Some(page) = &args.html {
+        let source = &args.input.file;
+        let is_source = page
+            .canonicalize()
+            .is_ok_and(|page| source.canonicalize().is_ok_and(|source| page == source));
+        ensure!(!is_source, "--html would overwrite {}", source.display());
+        let title = source.file_name().unwrap_or_default().to_string_lossy();
+        fs::write(page, explanation.to_html(&title)?)
+            .with_context(|| format!("cannot write {}", page.display()))?;
+    }
+
+    let mut out = std::io::stdout().lock();
+    if args.json {
+        writeln!(out, "{}", serde_json::to_string(&Report { explanation, devices })?)?;
+    } else {
+        write!(out, "{explanation}")?;
+        if devices.len() > 1 {
+            writeln!(out, "The file has devices {devices:?}. Choose one with --device.")?;
+        }
+    }
+    Ok(0)
 }
 
 /// The file that `explain` and `replay` read.

@@ -13,6 +13,10 @@ use crate::analysis::input::{HOW_TO_RECORD, checkpoint, unreadable};
 const DEEPEST: u8 = 64;
 /// Values waiting for their container. PyTorch's C++ pickler queues a whole list at once.
 const MOST_WAITING: usize = 1 << 25;
+/// Only this many of a dict's keys are searched, and this much of a text is kept, so that using
+/// one large value many times costs no more than using a small one.
+const MOST_KEYS: usize = 256;
+const LONGEST_TEXT: usize = 1024;
 /// The number that opens a file in `torch.save`'s older format.
 const TORCH_SAVE_MAGIC: [u8; 10] = *b"\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
@@ -104,6 +108,7 @@ impl<'a> Value<'a> {
         let is_key = |id| Self { id, ..self }.text() == Some(key);
         entries
             .chunks_exact(2)
+            .take(MOST_KEYS)
             .find(|entry| is_key(entry[0]))
             .map(|entry| Self { id: entry[1], ..self })
     }
@@ -222,7 +227,9 @@ impl<R: BufRead> Machine<R> {
 
     fn text<const N: usize>(&mut self) -> Result<()> {
         let bytes = self.counted::<N>()?;
-        self.make(Node::Text(String::from_utf8_lossy(&bytes).into()))
+        self.make(Node::Text(
+            String::from_utf8_lossy(&bytes[..bytes.len().min(LONGEST_TEXT)]).into(),
+        ))
     }
 
     fn blob<const N: usize>(&mut self) -> Result<()> {

@@ -12,6 +12,8 @@ pub(crate) type LineId = u32;
 
 /// Stands for a stack, and a line, that was not recorded.
 pub(crate) const UNKNOWN: u32 = 0;
+/// The same for a block that is older than the recording, and known only from its free.
+pub(crate) const EARLIER: u32 = 1;
 
 /// Parts of a path that mark code which the user installed, not wrote.
 const LIBRARY_FOLDERS: [&str; 6] = [
@@ -28,21 +30,23 @@ const NATIVE_SUFFIXES: [&str; 9] =
 const MODEL_WALKS: [&str; 4] = ["_apply", "backward", "from_pretrained", "load_state_dict"];
 
 /// A place in a program's source.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 #[non_exhaustive]
 pub struct SourceLine {
-    /// The path as the program knew it. Empty if no stack was recorded.
+    /// The path as the program knew it. Empty if there is no source to name.
     pub file: String,
     /// The line number, or 0.
     pub line: u64,
-    /// The enclosing function, where it is known.
+    /// The enclosing function, where it is known. Without a file, what is known instead.
     pub function: String,
 }
 
 impl fmt::Display for SourceLine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.file.as_str(), self.function.as_str()) {
-            ("", "") => f.write_str("(no stack recorded)"),
+        // Names come from a file, and must not be able to steer a terminal.
+        let [file, function] =
+            [&self.file, &self.function].map(|name| name.replace(char::is_control, "\u{fffd}"));
+        match (file.as_str(), function.as_str()) {
             ("", function) => write!(f, "({function})"),
             (file, "") => write!(f, "{file}:{}", self.line),
             (file, function) => write!(f, "{file}:{} in {function}", self.line),
@@ -79,9 +83,7 @@ enum Role {
 pub(crate) enum Depth {
     /// Nothing says so.
     Step,
-    /// It is in a module that another module called.
-    Layer,
-    /// It is in a loop over a model's parts, or too little is known of it.
+    /// It is in a layer of a model, or in a loop over a model's parts.
     Inner,
 }
 
@@ -99,8 +101,12 @@ pub(crate) struct Stacks {
 
 impl Stacks {
     pub(crate) fn new() -> Self {
-        let stacks = vec![Stack { line: UNKNOWN, depth: Depth::Inner }];
-        Self { lines: IndexSet::from([SourceLine::default()]), stacks }
+        let mut stacks = Self { lines: IndexSet::new(), stacks: Vec::new() };
+        for label in ["no stack recorded", "allocated before the recording"] {
+            let line = stacks.intern("", 0, label);
+            stacks.push(Stack { line, depth: Depth::Inner });
+        }
+        stacks
     }
 
     pub(crate) fn get(&self, id: StackId) -> Stack {
@@ -116,7 +122,7 @@ impl Stacks {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.stacks.len() == 1
+        self.stacks.len() == EARLIER as usize + 1
     }
 
     /// Adds a stack of which only the caller is known.
@@ -148,13 +154,9 @@ impl Stacks {
             _ if count(Role::Autograd) > 0 => self.intern("", 0, "backward pass"),
             _ => return UNKNOWN,
         };
-        let depth = if count(Role::ModelWalk) + count(Role::Autograd) > 0 {
-            Depth::Inner
-        } else if count(Role::ModuleCall) > 1 {
-            Depth::Layer
-        } else {
-            Depth::Step
-        };
+        let is_inner =
+            count(Role::ModelWalk) + count(Role::Autograd) > 0 || count(Role::ModuleCall) > 1;
+        let depth = if is_inner { Depth::Inner } else { Depth::Step };
         self.push(Stack { line, depth })
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gpu_core::{Error, Result};
 
-use crate::analysis::stacks::{StackId, Stacks};
+use crate::analysis::stacks::{LineId, StackId, Stacks};
 
 /// The largest block, and the size of the "unlimited" device: 16 TiB.
 pub(crate) const MOST_BYTES: u64 = 1 << 44;
@@ -29,6 +29,8 @@ pub struct Trace {
     /// What the allocator held after the last event, where the file says so.
     pub(crate) last_segments: Vec<Range>,
     pub(crate) streams: usize,
+    /// The device's memory, if the user has said.
+    pub(crate) device_size: Option<u64>,
     pub(crate) stacks: Arc<Stacks>,
 }
 
@@ -66,6 +68,12 @@ pub(crate) struct Block {
     pub(crate) bytes: u64,
     pub(crate) stream: StreamIndex,
     pub(crate) stack: StackId,
+}
+
+impl Block {
+    pub(crate) fn end(&self) -> u64 {
+        self.address.saturating_add(self.bytes)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -112,6 +120,7 @@ impl Trace {
             ranges: Vec::new(),
             last_segments: Vec::new(),
             streams: 0,
+            device_size: None,
             stacks: Arc::new(Stacks::new()),
         }
     }
@@ -121,9 +130,32 @@ impl Trace {
         self.device
     }
 
-    /// How many requests failed for lack of memory.
-    pub fn failures(&self) -> usize {
-        self.failures.len()
+    /// Says how much memory the device has. A snapshot does not, and the figure shows how much
+    /// was held outside PyTorch when a request failed.
+    #[must_use]
+    pub fn with_device_size(self, bytes: u64) -> Self {
+        Self { device_size: Some(bytes), ..self }
+    }
+
+    /// Whether anything is known beyond the state at one moment.
+    pub(crate) fn has_history(&self) -> bool {
+        self.events.len() > self.prologue
+    }
+
+    /// The blocks that are live after the first `events`.
+    pub(crate) fn live_after(&self, events: usize) -> impl Iterator<Item = &Block> {
+        let mut is_live = vec![false; self.blocks.len()];
+        for event in &self.events[..events] {
+            if let Event::Alloc(id) | Event::Free(id) = *event {
+                is_live[id as usize] = matches!(event, Event::Alloc(_));
+            }
+        }
+        self.blocks.iter().zip(is_live).filter_map(|(block, is_live)| is_live.then_some(block))
+    }
+
+    /// The source line that a block is charged to.
+    pub(crate) fn line_of(&self, block: &Block) -> LineId {
+        self.stacks.get(block.stack).line
     }
 
     pub(crate) fn block(&self, id: BlockId) -> &Block {

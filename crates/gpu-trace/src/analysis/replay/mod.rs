@@ -1,6 +1,6 @@
 //! Replays a trace through the pool, to measure its memory, its driver calls and its time.
 
-pub(crate) mod player;
+mod player;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -12,10 +12,12 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
 use self::player::{Player, Script};
-use crate::analysis::trace::{MOST_BYTES, Trace};
+use crate::analysis::trace::{Event, MOST_BYTES, Trace};
 
 /// Capacities are searched in steps of the smallest page that devices have.
-pub(crate) const STEP: u64 = 2 << 20;
+const STEP: u64 = 2 << 20;
+/// Past this many rows, a full search for the smallest device would keep its user waiting.
+const MOST_ROWS_FOR_FULL_SEARCH: u64 = 1 << 18;
 const TIMED_ROUNDS: usize = 7;
 const SHORTEST_ROUND: Duration = Duration::from_millis(20);
 
@@ -114,7 +116,7 @@ impl Replay {
         Self::of(Script::new(trace, false))
     }
 
-    pub(crate) fn of(script: Script) -> Self {
+    fn of(script: Script) -> Self {
         Self { script, options: PoolOptions::default() }
     }
 
@@ -188,7 +190,11 @@ impl Replay {
         while !self.fits(ceiling)? {
             ceiling += ceiling / 16 + 1;
         }
-        let good = self.bisect(floor - 1, ceiling, 1)?;
+        let (mut bad, mut good) = (floor - 1, ceiling);
+        while good - bad > 1 {
+            let middle = bad.midpoint(good);
+            *(if self.fits(middle)? { &mut good } else { &mut bad }) = middle;
+        }
 
         let (below, above) = (good - floor, ceiling - good);
         let offset = |span: u64, i: u64| span.min(i.max(span * i / probes * i / probes));
@@ -221,21 +227,50 @@ impl Replay {
         }
     }
 
+    /// The smallest device on which `trace` completes with its failed requests granted, or `None`
+    /// if that is over 16 TiB. For a long trace it is the first of a few sizes that is enough.
+    pub(crate) fn smallest_device(trace: &Trace) -> Result<Option<u64>> {
+        let replay = Self::of(Script::new(trace, true));
+        if replay.ops() <= MOST_ROWS_FOR_FULL_SEARCH {
+            return match replay.at(Self::UNLIMITED)?.oom {
+                true => Ok(None),
+                false => Ok(Some(replay.min_capacity(0)?.min_capacity)),
+            };
+        }
+        let (floor, mut margin) = (replay.floor(), replay.floor() / 100 + 1);
+        while floor + margin <= Self::UNLIMITED / STEP {
+            if replay.fits(floor + margin)? {
+                return Ok(Some((floor + margin) * STEP));
+            }
+            margin *= 2;
+        }
+        Ok(None)
+    }
+
+    /// Gives a trace of bare rows the addresses and reserved totals that it has in our pool.
+    pub(crate) fn place(rows: &Trace) -> Result<Trace> {
+        let replay = Self::new(rows);
+        replay.unlimited()?;
+        let mut player = replay.player(Self::UNLIMITED)?;
+        let (mut placed, mut reserved) = (Trace { events: Vec::new(), ..rows.clone() }, 0);
+        // Each bare row is one op.
+        for (&event, &op) in rows.events.iter().zip(&replay.script.ops) {
+            if let (Some(address), Event::Alloc(id)) = (player.place(op)?, event) {
+                placed.blocks[id as usize].address = address;
+                let before = std::mem::replace(&mut reserved, player.context.stats().reserved);
+                placed.push_reserved(before, reserved);
+            }
+            placed.events.push(event);
+        }
+        Ok(placed)
+    }
+
     /// The fewest steps that could hold the live bytes.
-    pub(crate) fn floor(&self) -> u64 {
+    fn floor(&self) -> u64 {
         self.script.peak_live.div_ceil(STEP).max(1)
     }
 
-    /// Narrows a failing and a fitting number of steps to within `tolerance` of each other.
-    pub(crate) fn bisect(&self, mut bad: u64, mut good: u64, tolerance: u64) -> Result<u64> {
-        while good - bad > tolerance {
-            let middle = bad.midpoint(good);
-            *(if self.fits(middle)? { &mut good } else { &mut bad }) = middle;
-        }
-        Ok(good)
-    }
-
-    pub(crate) fn fits(&self, steps: u64) -> Result<bool> {
+    fn fits(&self, steps: u64) -> Result<bool> {
         Ok(self.player(steps * STEP)?.play()? == self.script.ops.len())
     }
 

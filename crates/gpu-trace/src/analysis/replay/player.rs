@@ -82,7 +82,7 @@ impl Script {
 
 pub(crate) struct Player<'a> {
     script: &'a Script,
-    pub(crate) buffers: Vec<Option<Buffer>>,
+    buffers: Vec<Option<Buffer>>,
     streams: Vec<Stream>,
     pub(crate) context: Context,
     pub(crate) sim: Arc<SimDevice>,
@@ -109,7 +109,7 @@ impl<'a> Player<'a> {
     }
 
     #[inline]
-    pub(crate) fn step(&mut self, op: Op) -> Result<()> {
+    fn step(&mut self, op: Op) -> Result<()> {
         match op {
             Op::Alloc { slot, stream, bytes } => {
                 let buffer = self.streams[usize::from(stream)].alloc(bytes as usize)?;
@@ -126,6 +126,14 @@ impl<'a> Player<'a> {
             Op::SyncAll => self.sim.complete_all(),
         }
         Ok(())
+    }
+
+    /// Plays one op, and returns the address of the block if it allocates one.
+    pub(crate) fn place(&mut self, op: Op) -> Result<Option<u64>> {
+        self.step(op)?;
+        let Op::Alloc { slot, .. } = op else { return Ok(None) };
+        let buffer = self.buffers[slot as usize].as_ref();
+        buffer.map(|buffer| buffer.address(buffer.stream())).transpose()
     }
 
     /// Frees what the script left live, and lets the device finish.

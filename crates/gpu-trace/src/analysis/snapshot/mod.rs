@@ -15,7 +15,7 @@ use gpu_core::{Error, Result};
 use self::frames::StackReader;
 use crate::analysis::input::HOW_TO_RECORD;
 use crate::analysis::pickle::{Pickle, Value};
-use crate::analysis::stacks::UNKNOWN;
+use crate::analysis::stacks::{EARLIER, UNKNOWN};
 use crate::analysis::trace::{
     Block, BlockId, Event, Failure, MOST_BYTES, Origin, Range, StreamIndex, Trace, next_stream,
 };
@@ -179,7 +179,7 @@ impl<'a, 'p> Converter<'a, 'p> {
         }
         // A free's own frames may be those of the code that freed it.
         let (bytes, stream) = (size(event, "size")?, self.stream(event)?);
-        let block = self.trace.add_block(Block { address, bytes, stream, stack: UNKNOWN });
+        let block = self.trace.add_block(Block { address, bytes, stream, stack: EARLIER });
         self.live.insert(address, block);
         self.inherited.push(block);
         Ok(block)
@@ -219,7 +219,7 @@ impl<'a, 'p> Converter<'a, 'p> {
             if let Some(&known) = self.live.get(&address) {
                 // Recording may keep stacks for blocks, and none for events.
                 let known = &mut self.trace.blocks[known as usize].stack;
-                *known = if *known == UNKNOWN { stack } else { *known };
+                *known = if matches!(*known, UNKNOWN | EARLIER) { stack } else { *known };
                 continue;
             }
             let requested = [(block, "requested_size"), (origin, "real_size")];
@@ -254,10 +254,12 @@ impl<'a, 'p> Converter<'a, 'p> {
                 _ => {}
             }
         }
+        // The total stays right even if events and segments disagree on a stream.
+        let mut left = reserved.iter().sum::<i128>().clamp(0, (MOST_BYTES + 1).into()) as u64;
         let mut prologue = Vec::new();
-        for (stream, bytes) in (0..=StreamIndex::MAX).zip(reserved).filter(|&(_, bytes)| bytes > 0)
-        {
-            let bytes = bytes.min((MOST_BYTES + 1).into()) as u64;
+        for (stream, bytes) in (0..=StreamIndex::MAX).zip(reserved) {
+            let bytes = bytes.clamp(0, left.into()) as u64;
+            left -= bytes;
             prologue.push(Event::Reserve(trace.add_range(Range { address: 0, bytes, stream })));
         }
         self.inherited.sort_by_key(|&block| trace.block(block).address);
