@@ -48,6 +48,13 @@ impl Users {
     fn fresh() -> Self {
         Self { home: Access::Write, guests: SmallVec::new() }
     }
+
+    #[inline(never)]
+    fn with_guest_ids(&self, work: impl FnOnce(&[StreamId])) {
+        let mut ids = [StreamId(0); MOST_GUESTS];
+        ids.iter_mut().zip(&self.guests).for_each(|(id, (guest, _))| *id = guest.0.id);
+        work(&ids[..self.guests.len()]);
+    }
 }
 
 impl Allocation {
@@ -80,7 +87,7 @@ impl Allocation {
             }
             users.guests.push((stream.clone(), Access::Hold));
             let (address, number) = (self.block.address, stream.0.number);
-            stream.context().report(|| Activity::Use { address, stream: number });
+            stream.report(|| Activity::Use { address, stream: number });
         }
         if access == Access::Hold {
             return Ok(());
@@ -135,15 +142,11 @@ impl Drop for Allocation {
     #[inline]
     fn drop(&mut self) {
         let Owner::Sole(users) = self.owner.get_mut() else { return };
-        let context = self.home.context();
-        context.report(|| Activity::Free { address: self.block.address });
+        let (home, block) = (&self.home, self.block);
+        home.report(|| Activity::Free { address: block.address });
         // SAFETY: the block is released only here. Every stream that was given its address is a
         // guest, which is still attached, or has been followed by the home stream.
-        let release = |used_on: &[StreamId]| unsafe { context.0.pool.release(self.block, used_on) };
-        match users.guests.as_slice() {
-            [] => release(&[]),
-            [(guest, _)] => release(&[guest.0.id]),
-            guests => release(&guests.iter().map(|(s, _)| s.0.id).collect::<SmallVec<[_; 8]>>()),
-        }
+        let release = |used_on: &[StreamId]| unsafe { home.0.pool.release(block, used_on) };
+        if users.guests.is_empty() { release(&[]) } else { users.with_guest_ids(release) }
     }
 }

@@ -71,10 +71,12 @@ impl FromStr for Class {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        Self::ALL.into_iter().find(|class| class.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
-            let names = Self::ALL.map(Self::name).join(", ");
-            Error::invalid_input(format!("{name:?} is not a class; the classes are {names}"))
-        })
+        Self::ALL.into_iter().find(|class| class.name().eq_ignore_ascii_case(name)).ok_or_else(
+            || {
+                let names = Self::ALL.map(Self::name).join(", ");
+                Error::invalid_input(format!("{name:?} is not a class; the classes are {names}"))
+            },
+        )
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::RwLock;
 
 use crate::device::{DeviceInfo, MemoryInfo, RawStream};
-use crate::observe::{Activity, Observer};
+use crate::observe::Observer;
 use crate::pinned::PinnedCache;
 use crate::pool::{PoolStats, Reclaimer, Sharing};
 use crate::{Device, Error, ErrorKind, MemoryPool, Result, Stream};
@@ -147,15 +147,9 @@ impl Context {
         }
     }
 
+    #[inline]
     pub(crate) fn is_capturing(&self) -> bool {
         self.0.captures.load(Ordering::Acquire) > 0
-    }
-
-    #[inline]
-    pub(crate) fn report<'a>(&self, activity: impl FnOnce() -> Activity<'a>) {
-        if let Some(observer) = &self.0.observer {
-            observer.observe(activity(), &*self.0.pool);
-        }
     }
 
     pub(crate) fn expect_same(&self, other: &Self, what: &str) -> Result<()> {

@@ -12,9 +12,9 @@ use crate::device::RawStream;
 use crate::error::log_failure;
 use crate::event::OwnedEvent;
 use crate::graph::Touched;
-use crate::observe::Activity;
+use crate::observe::{Activity, Observer};
 use crate::pool::{Block, Sharing, StreamId};
-use crate::{Buffer, Context, Error, ErrorKind, Event, Pod, Result, Slice, SliceMut};
+use crate::{Buffer, Context, Error, ErrorKind, Event, MemoryPool, Pod, Result, Slice, SliceMut};
 
 /// A queue of device work that runs in order. Clones name the same queue.
 ///
@@ -24,6 +24,9 @@ pub struct Stream(pub(crate) Arc<Queue>);
 
 pub(crate) struct Queue {
     pub(crate) context: Context,
+    /// The context's pool and observer again, which saves the warm path a pointer to follow.
+    pub(crate) pool: Arc<dyn MemoryPool>,
+    observer: Option<Arc<dyn Observer>>,
     pub(crate) id: StreamId,
     pub(crate) number: u64,
     raw: RawStream,
@@ -70,8 +73,16 @@ impl Stream {
         // SAFETY: the caller keeps the stream alive as long as the `Queue`, which detaches it.
         let id = context.call(|_| unsafe { context.pool().attach(raw, sharing) })?;
         let number = context.0.streams_made.fetch_add(1, Ordering::Relaxed);
+        let (pool, observer) = (Arc::clone(context.pool()), context.0.observer.clone());
         let (context, capture) = (context.clone(), Mutex::new(None));
-        Ok(Self(Arc::new(Queue { context, id, number, raw, owned, capture })))
+        Ok(Self(Arc::new(Queue { context, pool, observer, id, number, raw, owned, capture })))
+    }
+
+    #[inline(always)]
+    pub(crate) fn report<'a>(&self, activity: impl FnOnce() -> Activity<'a>) {
+        if let Some(observer) = &self.0.observer {
+            observer.observe(activity(), &*self.0.pool);
+        }
     }
 
     /// The device that runs this stream.
@@ -93,11 +104,11 @@ impl Stream {
     /// Allocates `len` elements with unspecified contents.
     ///
     /// When memory is short this may wait for the device, but never for another owner of memory.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         let bytes = self.bytes_for::<T>(len)?;
-        let block = self.context().0.pool.try_alloc(bytes, self.0.id);
+        let block = self.0.pool.try_alloc(bytes, self.0.id);
         self.own(block, len, bytes, Location::caller())
     }
 
@@ -114,7 +125,7 @@ impl Stream {
         let site = Location::caller();
         async move {
             let bytes = self.bytes_for::<T>(len)?;
-            let block = self.context().0.pool.alloc(bytes, self.0.id, until).await;
+            let block = self.0.pool.alloc(bytes, self.0.id, until).await;
             self.own(block, len, bytes, site)
         }
     }
@@ -139,7 +150,8 @@ impl Stream {
         })
     }
 
-    #[inline]
+    // Inlined so that the buffer is built where the caller keeps it, and not copied there.
+    #[inline(always)]
     fn own<T: Pod>(
         &self,
         block: Result<Block>,
@@ -147,18 +159,16 @@ impl Stream {
         bytes: u64,
         site: &'static Location<'static>,
     ) -> Result<Buffer<T>> {
-        let (context, stream) = (self.context(), self.0.number);
-        match block {
-            Ok(block) => {
-                context.report(|| Activity::Alloc { address: block.address, bytes, stream, site });
-                Ok(Buffer::new(block, len, self.clone()))
-            }
-            Err(error) => {
-                context.note_failure(&error);
-                context.report(|| Activity::Failed { error: &error, bytes, stream, site });
-                Err(error)
-            }
-        }
+        let Block { address, tag } = block.map_err(|error| self.refusal(error, bytes, site))?;
+        self.report(move || Activity::Alloc { address, bytes, stream: self.0.number, site });
+        Ok(Buffer::new(Block::new(address, tag), len, self.clone()))
+    }
+
+    #[cold]
+    fn refusal(&self, error: Error, bytes: u64, site: &'static Location<'static>) -> Error {
+        self.context().note_failure(&error);
+        self.report(|| Activity::Failed { error: &error, bytes, stream: self.0.number, site });
+        error
     }
 
     /// Queues setting every byte of `target` to `value`.
@@ -221,7 +231,7 @@ impl Stream {
         self.context().pool().checkpoint(self.0.id);
         // SAFETY: the stream is alive, and this device's.
         self.context().call(|device| unsafe { device.synchronize(self.raw()) })?;
-        self.context().report(|| Activity::Sync { stream: self.0.number });
+        self.report(|| Activity::Sync { stream: self.0.number });
         Ok(())
     }
 
@@ -229,7 +239,7 @@ impl Stream {
     pub async fn completed(&self) -> Result<()> {
         self.context().pool().checkpoint(self.0.id);
         self.record()?.completed().await?;
-        self.context().report(|| Activity::Sync { stream: self.0.number });
+        self.report(|| Activity::Sync { stream: self.0.number });
         Ok(())
     }
 

@@ -13,8 +13,8 @@ use gpu_core::{Device, Error, ErrorKind, MemoryPool, Result, Shortfall, async_tr
 use crate::heap::{GRANULE, Heap, LaneId, Role};
 use crate::layout::Grid;
 use crate::supply::{Attempt, Supply, Wait};
-use crate::sync::Mutex;
-use crate::waiting::{Queue, Ticket, wake};
+use crate::sync::{BriefLock, Mutex};
+use crate::waiting::{Queue, Ticket, wake_first};
 
 /// Other threads can put memory in flight for ever, so one call waits at most this often more
 /// than once for each stream.
@@ -55,7 +55,7 @@ impl Books {
 /// }
 /// ```
 pub struct Pool {
-    books: Arc<Mutex<Books>>,
+    books: Arc<BriefLock<Books>>,
     /// Added to a request before it is rounded down to the alignment.
     slack: u64,
     alignment: u64,
@@ -88,7 +88,7 @@ impl Pool {
         stats.page_size = grid.map(|grid| grid.largest);
         let heap = Heap::new(grid, stats);
         let books = Books { heap, queue: Queue::default(), lost: None, peaks: Vec::new() };
-        let books = Arc::new(Mutex::new(books));
+        let books = Arc::new(BriefLock::new(books));
         Ok(Self {
             supply: Mutex::new(Supply::new(Arc::clone(&device), Arc::clone(&books), grid)),
             books,
@@ -110,15 +110,22 @@ impl Pool {
         bytes.max(1).saturating_add(self.slack) & !(self.alignment - 1)
     }
 
-    /// The warm path. A long backlog is reclaimed before a block is chosen, never after.
-    #[inline]
-    fn take(&self, size: u64, lane: LaneId) -> Result<Option<Block>> {
+    /// The warm path: a block at hand, unless something else has to be seen to first.
+    #[inline(always)]
+    fn take_warm(&self, size: u64, lane: LaneId) -> Option<Block> {
         let mut books = self.books.lock();
-        if books.heap.claim_poll() {
-            drop(books);
-            self.if_supply_is_free(Supply::poll_backlogs);
-            books = self.books.lock();
+        if books.lost.is_some() || books.heap.is_poll_due() {
+            return None;
         }
+        books.heap.take(size, lane)
+    }
+
+    /// A block at hand. A long backlog is reclaimed before a block is chosen, never after.
+    fn take(&self, size: u64, lane: LaneId) -> Result<Option<Block>> {
+        if self.books.lock().heap.claim_poll() {
+            self.if_supply_is_free(Supply::poll_backlogs);
+        }
+        let mut books = self.books.lock();
         match &books.lost {
             None => Ok(books.heap.take(size, lane)),
             Some(lost) => Err(lost.clone()),
@@ -211,7 +218,10 @@ impl Pool {
     }
 
     #[cold]
-    fn miss(&self, bytes: u64, lane: LaneId) -> Result<Block> {
+    fn alloc_cold(&self, bytes: u64, lane: LaneId) -> Result<Block> {
+        if let Some(block) = self.take(self.block_size(bytes), lane)? {
+            return Ok(block);
+        }
         self.check_request(bytes, lane)?;
         for _ in 0..self.most_waits() {
             match self.attempt(bytes, lane)? {
@@ -221,6 +231,17 @@ impl Pool {
             }
         }
         Err(self.out_of_memory(bytes, None))
+    }
+
+    /// Records the events that a release has made due, and wakes the first request that waits.
+    #[cold]
+    fn announce_release(&self, used_on: &[StreamId]) {
+        for lane in used_on.iter().map(|&stream| LaneId::from(stream)) {
+            if self.books.lock().heap.wants_event(lane) {
+                self.if_supply_is_free(|supply| supply.seal_early(lane));
+            }
+        }
+        wake_first(self.books.lock());
     }
 
     fn out_of_memory(&self, bytes: u64, refusal: Option<Error>) -> Error {
@@ -258,9 +279,9 @@ unsafe impl MemoryPool for Pool {
     }
 
     fn try_alloc(&self, bytes: u64, on: StreamId) -> Result<Block> {
-        match self.take(self.block_size(bytes), on.into())? {
+        match self.take_warm(self.block_size(bytes), on.into()) {
             Some(block) => Ok(block),
-            None => self.miss(bytes, on.into()),
+            None => self.alloc_cold(bytes, on.into()),
         }
     }
 
@@ -302,16 +323,11 @@ unsafe impl MemoryPool for Pool {
     unsafe fn release(&self, block: Block, used_on: &[StreamId]) {
         let mut books = self.books.lock();
         let wants_event = books.heap.release(block, used_on);
-        let first_in_queue = books.queue.first();
+        let is_awaited = !books.queue.is_empty();
         drop(books);
-        if wants_event {
-            self.if_supply_is_free(|supply| {
-                let lanes = used_on.iter().map(|&stream| LaneId::from(stream));
-                let mut urgent = lanes.filter(|&lane| self.books.lock().heap.wants_event(lane));
-                urgent.try_for_each(|lane| supply.seal_early(lane))
-            });
+        if wants_event || is_awaited {
+            self.announce_release(used_on);
         }
-        wake(first_in_queue);
     }
 
     fn trim(&self, keep: u64) -> Result<u64> {
@@ -336,9 +352,7 @@ unsafe impl MemoryPool for Pool {
     fn device_lost(&self, error: &Error) {
         let mut books = self.books.lock();
         books.lost.get_or_insert_with(|| error.clone());
-        let first_in_queue = books.queue.first();
-        drop(books);
-        wake(first_in_queue);
+        wake_first(books);
     }
 
     fn add_reclaimer(&self, reclaimer: Weak<Reclaimer>) {

@@ -1,12 +1,13 @@
 //! The queue of requests that wait for other owners to free memory.
 
 use std::collections::VecDeque;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use event_listener::{Event, EventListener};
 
 use crate::pool::Books;
-use crate::sync::Mutex;
+use crate::sync::BriefLock;
 
 /// Waiting requests, oldest first. Only the oldest tries to allocate, so a large request is not
 /// starved by a run of small ones.
@@ -18,29 +19,25 @@ impl Queue {
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
-
-    /// The request to wake, once the lock is released, because memory may have come free.
-    #[inline]
-    pub(crate) fn first(&self) -> Option<Arc<Event>> {
-        self.0.front().cloned()
-    }
 }
 
-#[inline]
-pub(crate) fn wake(request: Option<Arc<Event>>) {
-    if let Some(request) = request {
+/// Releases the lock and wakes the oldest request, because memory may have come free.
+pub(crate) fn wake_first(books: impl Deref<Target = Books>) {
+    let first = books.queue.0.front().cloned();
+    drop(books);
+    if let Some(request) = first {
         request.notify(1);
     }
 }
 
 /// A place in the queue, which is given up on drop.
 pub(crate) struct Ticket<'a> {
-    books: &'a Mutex<Books>,
+    books: &'a BriefLock<Books>,
     wakes: Arc<Event>,
 }
 
 impl<'a> Ticket<'a> {
-    pub(crate) fn take(books: &'a Mutex<Books>) -> Self {
+    pub(crate) fn take(books: &'a BriefLock<Books>) -> Self {
         let wakes = Arc::new(Event::new());
         books.lock().queue.0.push_back(Arc::clone(&wakes));
         Self { books, wakes }
@@ -60,8 +57,6 @@ impl Drop for Ticket<'_> {
     fn drop(&mut self) {
         let mut books = self.books.lock();
         books.queue.0.retain(|request| !Arc::ptr_eq(request, &self.wakes));
-        let next = books.queue.first();
-        drop(books);
-        wake(next);
+        wake_first(books);
     }
 }

@@ -27,12 +27,12 @@ pub(super) fn class_of(size: u64) -> u16 {
 pub(super) struct Bins {
     words_in_use: u64,
     bins_in_use: [u64; WORDS],
-    heads: Box<[SpanId; BINS]>,
+    heads: [SpanId; BINS],
 }
 
 impl Bins {
     pub(super) fn new() -> Self {
-        Self { words_in_use: 0, bins_in_use: [0; WORDS], heads: Box::new([SpanId::NONE; BINS]) }
+        Self { words_in_use: 0, bins_in_use: [0; WORDS], heads: [SpanId::NONE; BINS] }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -45,7 +45,10 @@ impl Bins {
         let next = std::mem::replace(&mut self.heads[at], id);
         let span = &mut spans[id];
         (span.bin, span.bin_previous, span.bin_next) = (bin, SpanId::NONE, next);
-        spans[next].bin_previous = id;
+        if next != SpanId::NONE {
+            spans[next].bin_previous = id;
+            return;
+        }
         self.bins_in_use[at / 64] |= 1 << (at % 64);
         self.words_in_use |= 1 << (at / 64);
     }
@@ -54,27 +57,44 @@ impl Bins {
     pub(super) fn remove(&mut self, spans: &mut Spans, id: SpanId) {
         let span = &spans[id];
         let (at, previous, next) = (usize::from(span.bin) % BINS, span.bin_previous, span.bin_next);
-        spans[next].bin_previous = previous;
+        if next != SpanId::NONE {
+            spans[next].bin_previous = previous;
+        }
         if previous != SpanId::NONE {
             spans[previous].bin_next = next;
             return;
         }
         self.heads[at] = next;
-        let word = &mut self.bins_in_use[at / 64];
-        *word &= !(u64::from(next == SpanId::NONE) << (at % 64));
-        self.words_in_use &= !(u64::from(*word == 0) << (at / 64));
+        if next == SpanId::NONE {
+            let word = &mut self.bins_in_use[at / 64];
+            *word &= !(1 << (at % 64));
+            self.words_in_use &= !(u64::from(*word == 0) << (at / 64));
+        }
     }
 
     /// A span of at least `size` bytes that is nearly the smallest such, in constant time.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, spans: &Spans, size: u64) -> Option<SpanId> {
-        let best_in = |bin| {
-            let fitting = self.list(spans, bin).take(LOOKS).filter(|&id| spans[id].size >= size);
-            fitting.min_by_key(|&id| (spans[id].size, spans[id].address))
-        };
         // Rounding up to the next class, as the textbook does, would miss the block just freed.
-        let class = usize::from(class_of(size));
-        best_in(class).or_else(|| best_in(self.first_in_use(class + 1)?))
+        let mut bin = usize::from(class_of(size));
+        loop {
+            match self.best_in(spans, bin, size) {
+                SpanId::NONE => bin = self.first_in_use(bin + 1)?,
+                best => return Some(best),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn best_in(&self, spans: &Spans, bin: usize, size: u64) -> SpanId {
+        let (mut best, mut least) = (SpanId::NONE, (u64::MAX, 0));
+        for id in self.list(spans, bin).take(LOOKS) {
+            let rank = (spans[id].size, spans[id].address);
+            if rank.0 >= size && rank < least {
+                (best, least) = (id, rank);
+            }
+        }
+        best
     }
 
     #[inline]

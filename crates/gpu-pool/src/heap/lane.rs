@@ -76,7 +76,9 @@ impl Lane {
 
     #[inline]
     pub(super) fn stamp(&mut self) -> u64 {
-        self.stamped = self.open;
+        if self.stamped != self.open {
+            self.stamped = self.open;
+        }
         self.open
     }
 

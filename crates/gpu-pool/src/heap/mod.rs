@@ -74,7 +74,7 @@ impl Heap {
     }
 
     /// Hands out a block that is free on this very stream, if one is at hand.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, size: u64, lane: LaneId) -> Option<Block> {
         let lane = self.lanes.get_mut(lane.index()).filter(|lane| lane.allocates())?;
         let bins = &mut lane.bins[Zone::of(size) as usize];
@@ -118,7 +118,12 @@ impl Heap {
             self.put_free(id);
             return false;
         }
+        self.put_pending(id, used_on)
+    }
 
+    #[inline(never)]
+    fn put_pending(&mut self, id: SpanId, used_on: &[StreamId]) -> bool {
+        let span = &mut self.spans[id];
         (span.state, span.waits) = (State::Pending, used_on.len() as u32);
         self.stats.pending += span.size;
         self.pending_blocks += 1;
@@ -135,11 +140,15 @@ impl Heap {
         self.lanes[lane.index()].urgency >= SEAL_BYTES
     }
 
-    /// Whether this allocation should first poll a long backlog.
+    /// Whether an allocation should first poll a long backlog.
     #[inline]
+    pub(crate) fn is_poll_due(&self) -> bool {
+        self.pending_blocks > SHORT_BACKLOG && self.stats.allocations >= self.next_poll
+    }
+
+    /// Whether a poll is due. If so, it is the caller's to make.
     pub(crate) fn claim_poll(&mut self) -> bool {
-        let is_due =
-            self.pending_blocks > SHORT_BACKLOG && self.stats.allocations >= self.next_poll;
+        let is_due = self.is_poll_due();
         if is_due {
             self.next_poll = self.stats.allocations + POLL_INTERVAL;
         }

@@ -27,7 +27,9 @@ pub(super) enum State {
     Claimed,
 }
 
+/// One record fills one cache line.
 #[derive(Clone, Copy, Debug)]
+#[repr(align(64))]
 pub(super) struct Span {
     pub(super) address: u64,
     pub(super) size: u64,
@@ -98,19 +100,25 @@ impl Spans {
         Self { records: vec![Span::whole(0, 0, 0, Zone::Small)], vacant: SpanId::NONE }
     }
 
-    #[inline]
     pub(super) fn add(&mut self, span: Span) -> SpanId {
+        let id = self.take_vacant();
+        self[id] = span;
+        id
+    }
+
+    #[inline]
+    fn take_vacant(&mut self) -> SpanId {
         let id = self.vacant;
         if id == SpanId::NONE {
-            return self.append(span);
+            return self.append();
         }
-        self.vacant = std::mem::replace(&mut self[id], span).after;
+        self.vacant = self[id].after;
         id
     }
 
     #[cold]
-    fn append(&mut self, span: Span) -> SpanId {
-        self.records.push(span);
+    fn append(&mut self) -> SpanId {
+        self.records.push(self.records[0]);
         SpanId(self.records.len() as u32 - 1)
     }
 
@@ -120,13 +128,18 @@ impl Spans {
     }
 
     /// Moves the first `size` bytes of a span into a new record, which is in no bin.
-    #[inline]
+    #[inline(always)]
     pub(super) fn split_front(&mut self, id: SpanId, size: u64) -> SpanId {
-        let whole = self[id];
-        let front = self.add(Span { size, after: id, ..whole });
-        self[whole.before].after = front;
+        let front = self.take_vacant();
         let rest = &mut self[id];
-        (rest.address, rest.size, rest.before) = (whole.address + size, whole.size - size, front);
+        let Span { address, epoch, before, owner, region, state, zone, .. } = *rest;
+        (rest.address, rest.size, rest.before) = (address + size, rest.size - size, front);
+        // Field by field: a wide load of fields that were just written one by one stalls the CPU.
+        let new = &mut self[front];
+        (new.address, new.size, new.before, new.after) = (address, size, before, id);
+        (new.epoch, new.owner, new.region, new.state, new.zone) =
+            (epoch, owner, region, state, zone);
+        self[before].after = front;
         front
     }
 

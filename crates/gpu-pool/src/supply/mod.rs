@@ -13,7 +13,7 @@ use crate::backing::Backing;
 use crate::heap::{LaneId, Role};
 use crate::layout::Grid;
 use crate::pool::Books;
-use crate::sync::Mutex;
+use crate::sync::BriefLock;
 use crate::timeline::{Seal, Timeline};
 
 /// A seal that the host should wait for, with no lock held, before it tries again.
@@ -24,7 +24,7 @@ pub(crate) struct Wait {
 
 pub(crate) struct Supply {
     device: Arc<dyn Device>,
-    books: Arc<Mutex<Books>>,
+    books: Arc<BriefLock<Books>>,
     grid: Option<Grid>,
     backing: Backing,
     /// By lane.
@@ -36,7 +36,7 @@ pub(crate) struct Supply {
 impl Supply {
     pub(crate) fn new(
         device: Arc<dyn Device>,
-        books: Arc<Mutex<Books>>,
+        books: Arc<BriefLock<Books>>,
         grid: Option<Grid>,
     ) -> Self {
         let stats = books.lock().heap.stats;
