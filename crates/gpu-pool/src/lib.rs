@@ -11,7 +11,10 @@ mod backing;
 mod heap;
 mod layout;
 mod pool;
+#[cfg(test)]
+mod races;
 mod supply;
+#[cfg_attr(test, path = "races/sync.rs")]
 mod sync;
 mod timeline;
 mod waiting;
