@@ -1,9 +1,0 @@
-//! `xtask bench-pool`.
-
-/// Time the pool
-#[derive(clap::Args)]
-pub(crate) struct Args {}
-
-pub(crate) fn run(_args: Args) -> anyhow::Result<u8> {
-    anyhow::bail!("not built yet")
-}
