@@ -10,7 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{self, Command};
 use std::time::Duration;
 
-use gpu_batch::job::{Job, Next};
+use gpu_batch::job::{Fault, Job, Next};
 use gpu_batch::{Adaptive, JobError, Options, Report, Results, SinkResult, Stop};
 use gpu_core::classify::Failure;
 use gpu_core::policy::Outcome;
@@ -106,8 +106,8 @@ where
             let mut step = setup(stream.clone())?;
             Ok(move |items| {
                 let returned = step(items);
-                stream.synchronize()?;
-                returned.inspect_err(|error| {
+                // A fault in the queued work is the cause of whatever the step saw.
+                stream.synchronize().map_err(BoxError::from).and(returned).inspect_err(|error| {
                     let verdict = crate::classifier().verdict(&failure(error));
                     if verdict.class.smaller_batch_can_help() {
                         let _ = device.trim(0);
@@ -140,7 +140,7 @@ where
 
     /// Runs the step over all the `items`, and returns its results in their order.
     ///
-    /// If a call ended the job, the error's source is a [`WorkerError`].
+    /// If a call ended the job, [`JobError::step_error`] tells what became of the worker.
     pub fn run(
         &mut self,
         items: impl IntoIterator<Item: Borrow<T>>,
@@ -177,7 +177,7 @@ where
                     Ok(Ok(results)) => {
                         job.succeeded(attempt, results, Outcome::new(worker.last_call()));
                     }
-                    Ok(Err(error)) => worker.recover(&mut job, attempt, error)?,
+                    Ok(Err(error)) => worker.recover_as(&mut job, attempt, error, Fault::step)?,
                     Err(error) => return Err(end(Stop::Failed, error)),
                 },
                 Next::Wait(pause) => std::thread::sleep(pause),

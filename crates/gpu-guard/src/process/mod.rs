@@ -27,7 +27,8 @@ pub(crate) fn shell_status(status: ExitStatus) -> i32 {
 
 /// Whether SIGKILL ended the process, or one of its own whose end it reports.
 pub(crate) fn was_killed(status: ExitStatus, verdict: &Verdict) -> bool {
-    shell_status(status) == 128 + libc::SIGKILL || verdict.rule == "killed"
+    let reports_a_kill = verdict.class == Class::SuspectedOom && verdict.rule.contains("kill");
+    shell_status(status) == 128 + libc::SIGKILL || reports_a_kill
 }
 
 /// The verdict on a kill that the cgroup has counted.

@@ -312,16 +312,21 @@ mod tests {
     /// The command plays the kernel: it counts a kill in a made-up cgroup, then dies of one.
     #[test]
     fn a_kill_is_rerun_only_while_the_cgroup_counts_it() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().to_str().unwrap();
-        let write = |name, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
-        write("cgroup", "0::/job\n");
-        write("mountinfo", &format!("1 1 0:1 / {path} rw - cgroup2 none rw\n"));
-        write("memory.events", "oom 0\noom_kill 0\n");
-        let script = "[ {batch} -gt 4 ] && echo oom_kill $HEADROOM_ATTEMPT > $0/memory.events
-                      kill -9 $$";
-        let supervisor = Supervisor::new(["sh", "-c", script, path], 16);
-        let finished = Supervisor { process: path.into(), ..supervisor }.run(|_| ()).unwrap();
-        assert_eq!((finished.attempts, finished.size.batch, finished.exit_code()), (3, 4, 137));
+        let versions = [
+            ("0::/job", "cgroup2 none rw", "memory.events"),
+            ("4:memory:/job", "cgroup none rw,memory", "memory.oom_control"),
+        ];
+        for (group, filesystem, counter) in versions {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().to_str().unwrap();
+            let write = |name, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
+            write("cgroup", group);
+            write("mountinfo", &format!("1 1 0:1 / {path} rw - {filesystem}\n"));
+            write(counter, "oom 0\noom_kill 0\n");
+            let script = "[ {batch} -gt 4 ] && echo oom_kill $HEADROOM_ATTEMPT > $0/$1; kill -9 $$";
+            let supervisor = Supervisor::new(["sh", "-c", script, path, counter], 16);
+            let finished = Supervisor { process: path.into(), ..supervisor }.run(|_| ()).unwrap();
+            assert_eq!((finished.attempts, finished.size.batch, finished.exit_code()), (3, 4, 137));
+        }
     }
 }

@@ -141,7 +141,18 @@ impl Worker {
         &mut self,
         job: &mut Job<T, R, E>,
         attempt: Attempt<T>,
+        error: WorkerError,
+    ) -> Result<(), JobError<E>> {
+        self.recover_as(job, attempt, error, Fault::outside)
+    }
+
+    /// As [`recover`](Self::recover), with the fault that `blame` makes of the error.
+    pub(crate) fn recover_as<T, R, E>(
+        &mut self,
+        job: &mut Job<T, R, E>,
+        attempt: Attempt<T>,
         mut error: WorkerError,
+        blame: fn(WorkerError, Option<Verdict>) -> Fault<E>,
     ) -> Result<(), JobError<E>> {
         let size = attempt.items().len();
         let remedy = self.remedy(&error, size);
@@ -152,7 +163,7 @@ impl Worker {
             && !matches!(error.fate(), Fate::TimedOut(_))
             && self.smallest_failed.replace(size).is_none_or(|before| size < before);
         let verdict = error.verdict().clone();
-        let fault = Fault::outside(error, Some(verdict));
+        let fault = blame(error, Some(verdict));
         if self.child.is_none() && !is_progress {
             self.restarts += 1;
         }
@@ -181,6 +192,8 @@ impl Worker {
     fn remedy(&self, error: &WorkerError, size: usize) -> Remedy {
         let Details { fate, verdict, while_starting, .. } = &*error.0;
         let (class, is_again) = (verdict.class, self.restarts > 0);
+        let is_unexplained_kill =
+            |status| class == Class::SuspectedOom && was_killed(status, verdict);
         match *fate {
             Fate::Cancelled | Fate::Unusable => Remedy::None,
             _ if class == Class::Unsupported => Remedy::None,
@@ -188,7 +201,7 @@ impl Worker {
             // One hang or unexplained kill is chance. A second may be the batch's doing.
             Fate::TimedOut(_) if is_again && size > 1 && !while_starting => Remedy::Shrink,
             Fate::TimedOut(_) => Remedy::Repeat,
-            _ if verdict.rule == "killed" && !is_again => Remedy::Repeat,
+            Fate::Died(status) if is_unexplained_kill(status) && !is_again => Remedy::Repeat,
             _ if class.smaller_batch_can_help() && *while_starting => Remedy::Repeat,
             _ if class.smaller_batch_can_help() => Remedy::Shrink,
             Fate::Died(status) if status.signal().is_some() => Remedy::Repeat,

@@ -28,20 +28,32 @@ struct SentVerdict {
     rule: String,
     evidence: String,
     vendor: Option<String>,
-    requested_bytes: Option<u64>,
+    sizes: [Option<u64>; 5],
     advice: String,
+}
+
+impl From<Verdict> for SentVerdict {
+    fn from(mut verdict: Verdict) -> Self {
+        let sizes = sizes_of(&mut verdict).map(|size| *size);
+        let Verdict { class, rule, evidence, vendor, advice, .. } = verdict;
+        Self { class: class.to_string(), rule, evidence, vendor, sizes, advice }
+    }
+}
+
+fn sizes_of(verdict: &mut Verdict) -> [&mut Option<u64>; 5] {
+    let Verdict { requested_bytes, total_bytes, free_bytes, allocated_bytes, cached_bytes, .. } =
+        verdict;
+    [requested_bytes, total_bytes, free_bytes, allocated_bytes, cached_bytes]
 }
 
 impl Complaint {
     /// The worker's own verdict, if it names a cause. Otherwise stderr may know more.
     pub(super) fn definite_verdict(&mut self) -> Option<Verdict> {
-        use Class::{DeviceLost, DeviceOom, HostOom, Other, TooLarge, Unsupported};
         let sent = self.verdict.take()?;
-        let definite = [DeviceOom, HostOom, TooLarge, DeviceLost, Unsupported, Other];
-        let class = definite.into_iter().find(|class| class.name() == sent.class)?;
+        let class = sent.class.parse().ok().filter(|&class| class != Class::SuspectedOom)?;
         let mut verdict = Verdict::new(class, sent.rule, sent.evidence);
         (verdict.vendor, verdict.advice) = (sent.vendor, sent.advice);
-        verdict.requested_bytes = sent.requested_bytes;
+        sizes_of(&mut verdict).into_iter().zip(sent.sizes).for_each(|(size, sent)| *size = sent);
         Some(verdict)
     }
 }
@@ -92,17 +104,7 @@ impl Parent {
         verdict: Option<Verdict>,
         detail: &[u8],
     ) -> io::Result<()> {
-        let verdict = verdict.map(|verdict| {
-            let Verdict { class, rule, evidence, vendor, requested_bytes, advice, .. } = verdict;
-            SentVerdict {
-                class: class.to_string(),
-                rule,
-                evidence,
-                vendor,
-                requested_bytes,
-                advice,
-            }
-        });
+        let verdict = verdict.map(SentVerdict::from);
         let complaint = Complaint { message: message.into(), detail: detail.into(), verdict };
         let body = rmp_serde::to_vec(&complaint).map_err(io::Error::other)?;
         write_frame(&self.socket, &[&body, &[FAILURE]])

@@ -1,0 +1,140 @@
+//! What is rerun, at which size, and with what status.
+
+use std::fs::{self, File};
+use std::process::Command;
+
+use crate::Site;
+
+#[test]
+fn lack_of_memory_halves_the_batch_and_says_so() {
+    let ended = Site::new().run("--batch 64", "fits 20; echo attempt $HEADROOM_ATTEMPT");
+    let ended = ended.is(0, &[64, 32, 16]).says("the batch changed from 64 to 16");
+    assert_eq!(ended.stdout, "attempt 3\n");
+}
+
+#[test]
+fn a_cpp_program_that_aborts_on_bad_alloc_finishes() {
+    let site = Site::new();
+    let source = "#include <cstdlib>\n#include <vector>\n\
+                  int main(int, char** v) { std::vector<char>().reserve(std::atol(v[1]) << 24); }";
+    fs::write(site.path("main.cpp"), source).unwrap();
+    assert!(Command::new("c++").arg("main.cpp").current_dir(&site.0).status().unwrap().success());
+    let ended = site.run("--batch 64", "ulimit -c 0; ulimit -v 200000; exec ./a.out {batch}");
+    ended.is(0, &[64, 32, 16, 8]).says("terminate called").says("host_oom");
+}
+
+#[test]
+fn the_cause_may_be_on_stdout() {
+    Site::new().run("--batch 4", "fits 2 2>&1").is(0, &[4, 2]);
+}
+
+#[test]
+fn a_bug_runs_once_and_its_status_is_ours() {
+    let site = Site::new();
+    let ended = site.run("--batch 8", "echo 'ValueError: shapes differ' >&2; exit 42").is(42, &[8]);
+    assert_eq!(ended.stderr, "ValueError: shapes differ\n");
+    site.run("--batch 8", "ulimit -c 0; kill -SEGV $$").is(139, &[8]);
+    site.run("--batch 8", "ulimit -c 0; kill -ABRT $$").is(134, &[8]);
+}
+
+#[test]
+fn success_is_believed_whatever_was_printed() {
+    Site::new().run("--batch 8", "complain").is(0, &[8]);
+}
+
+#[test]
+fn it_gives_up_at_the_least_batch() {
+    let ended = Site::new().run("--batch 16 --min-batch 3", "complain; exit 7");
+    ended.is(7, &[16, 8, 4, 3]).says("giving up");
+}
+
+#[test]
+fn a_suspicion_that_persists_stays_a_suspicion() {
+    let script = "echo 'run_func_(...) API call failed at model_container_runner.cpp' >&2; exit 1";
+    Site::new().run("--batch 2", script).is(1, &[2, 1]).says("suspected, but not proven");
+}
+
+#[test]
+fn the_effective_batch_stays_constant() {
+    let ended = Site::new().run("--batch 64 --effective-batch 90", "echo {batch}x{accum}; fits 9");
+    let ended = ended.is(0, &[45, 18, 9]).says("64 does not divide");
+    assert_eq!(ended.stdout, "45x2\n18x5\n9x10\n");
+    assert!(!ended.stderr.contains("changed"));
+}
+
+#[test]
+fn bad_usage_runs_nothing() {
+    let site = Site::new();
+    site.run("--batch 0", "").is(2, &[]).says("at least 1");
+    site.run("--batch lots", "").is(2, &[]).says("lots");
+    site.run("--batch 4 --min-batch 8", "").is(2, &[]).says("above");
+    site.run("--batch 4", ": {accum}").is(2, &[]).says("needs --effective-batch");
+    site.run("--batch 4 --effective-batch 8", "").is(2, &[]).says("needs {accum}");
+    site.finish(&mut site.supervisor("--batch 4")).is(2, &[]).says("COMMAND");
+}
+
+#[test]
+fn a_command_that_cannot_start_has_the_status_of_a_shell() {
+    let site = Site::new();
+    fs::write(site.path("data"), "").unwrap();
+    let run = |program| site.finish(site.supervisor("--batch 4").args([program, "{batch}"]));
+    run("no-such-program").is(127, &[]).says("no-such-program");
+    run("./data").is(126, &[]).says("Permission denied");
+}
+
+#[test]
+fn a_command_without_the_placeholder_runs_once() {
+    let site = Site::new();
+    let script = "echo 0 >> tried; echo 'memory allocation of 4096 bytes failed'; exit 1";
+    site.finish(site.supervisor("--batch 4").args(["sh", "-c", script]))
+        .is(1, &[0])
+        .says("no {batch}");
+}
+
+#[test]
+fn no_shell_reads_the_arguments() {
+    let site = Site::new();
+    let words = ["printf", "[%s]", "$HOME; *", "", "--batch={batch}", "{\"a\": {batch}}", "--"];
+    let ended = site.finish(site.supervisor("--batch 4").args(words));
+    assert_eq!(ended.stdout, "[$HOME; *][][--batch=4][{\"a\": 4}][--]");
+}
+
+#[test]
+fn stdin_reaches_the_first_attempt_and_is_not_replayed() {
+    let site = Site::new();
+    fs::write(site.path("input"), "once\n").unwrap();
+    let input = File::open(site.path("input")).unwrap();
+    let ended = site.finish(site.script("--batch 2", "cat; fits 1").stdin(input));
+    assert_eq!(ended.is(0, &[2, 1]).says("not replayed").stdout, "once\n");
+}
+
+#[test]
+fn one_rank_of_several_is_not_rerun() {
+    let site = Site::new();
+    let run = |variables: &[(&str, &str)]| {
+        site.finish(site.script("--batch 4 --fresh", "fits 2").envs(variables.iter().copied()))
+    };
+    run(&[("RANK", "1"), ("WORLD_SIZE", "4")]).is(1, &[4]).says("Wrap the launcher");
+    run(&[("OMPI_COMM_WORLD_RANK", "0"), ("OMPI_COMM_WORLD_SIZE", "2")]).is(1, &[4]);
+    run(&[("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "1")]).is(0, &[4, 2]);
+    // A batch script, which may wrap the whole `srun`.
+    run(&[("SLURM_PROCID", "0"), ("SLURM_NTASKS", "8")]).is(0, &[4, 2]);
+}
+
+#[test]
+fn a_sigkill_is_rerun_only_by_opt_in() {
+    let site = Site::new();
+    let script = "[ {batch} -le 2 ] || { complain; kill -9 $$; }";
+    site.run("--batch 4", script).is(137, &[4]).says("--retry-killed");
+    site.run("--batch 4 --retry-killed", script).is(0, &[4, 2]);
+}
+
+#[test]
+fn so_is_a_sigkill_that_a_launcher_reports() {
+    let site = Site::new();
+    for report in ["exit 137", "echo 'traceback : Signal 9 (SIGKILL) received by PID 7'; exit 1"] {
+        let script = format!("[ {{batch}} -le 2 ] || {{ {report}; }}");
+        assert_eq!(site.run("--batch 4", &script).says("--retry-killed").tried, [4]);
+        site.run("--batch 4 --retry-killed", &script).is(0, &[4, 2]);
+    }
+}
