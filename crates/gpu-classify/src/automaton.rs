@@ -2,7 +2,7 @@
 //!
 //! This is an Aho-Corasick automaton in which spaces, punctuation and stray bytes leave the state
 //! as it is. One phrase therefore finds `out of memory`, `OUT_OF_MEMORY` and `OutOfMemory`, and
-//! the text is never copied to normalise it.
+//! the text is never copied to normalise it. The `aho-corasick` crate cannot pass over bytes.
 
 use std::collections::VecDeque;
 

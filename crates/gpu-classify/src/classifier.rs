@@ -18,9 +18,11 @@ use crate::reader::UNRECOGNISED;
 use crate::rulebook::{Builder, Origin, Rulebook};
 use crate::typed::{self, CodeTable};
 
-const NEUTRAL_RULES: [&str; 4] = [
+const NEUTRAL_RULES: [&str; 6] = [
     include_str!("rules/words.toml"),
+    include_str!("rules/sizes.toml"),
     include_str!("rules/memory.toml"),
+    include_str!("rules/suspected.toml"),
     include_str!("rules/limits.toml"),
     include_str!("rules/faults.toml"),
 ];
@@ -58,12 +60,15 @@ impl Classifier {
             let theirs = backends.iter().filter_map(|backend| backend.classifier());
             let paths = env::var_os(RULES_VARIABLE).unwrap_or_default();
             let paths = env::split_paths(&paths).filter(|path| !path.as_os_str().is_empty());
-            paths.fold(theirs.fold(Classifier::new(), Classifier::with_classifier), |known, path| {
-                known.clone().with_rules_file(path).unwrap_or_else(|error| {
-                    tracing::warn!("{RULES_VARIABLE} is ignored in part: {error}");
-                    known
-                })
-            })
+            paths.fold(
+                theirs.fold(Classifier::new(), Classifier::with_classifier),
+                |known, path| {
+                    known.clone().with_rules_file(path).unwrap_or_else(|error| {
+                        tracing::warn!("{RULES_VARIABLE} is ignored in part: {error}");
+                        known
+                    })
+                },
+            )
         });
         PROGRAM.clone()
     }

@@ -37,13 +37,16 @@ pub(crate) struct VendorEntry {
 #[serde(deny_unknown_fields)]
 pub(crate) struct RuleEntry {
     pub(crate) name: String,
+    /// `None` is written `oom`: the words around the phrase tell whose memory it was.
     #[serde(deserialize_with = "class")]
-    pub(crate) class: Class,
+    pub(crate) class: Option<Class>,
     pub(crate) weight: Option<Weight>,
     pub(crate) vendor: Option<String>,
     pub(crate) any: Vec<String>,
     #[serde(default)]
     pub(crate) with: Vec<String>,
+    #[serde(default)]
+    pub(crate) and: Vec<String>,
     #[serde(default)]
     pub(crate) near: Vec<String>,
     #[serde(default)]
@@ -86,10 +89,14 @@ pub(crate) enum Figure {
     Reserved,
     /// All that this process holds, outside its allocator too.
     Process,
+    /// None of these, so that it is not taken for the request.
+    Other,
 }
 
-fn class<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Class, D::Error> {
-    String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+fn class<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Class>, D::Error> {
+    let name = String::deserialize(deserializer)?;
+    let named = !name.eq_ignore_ascii_case("oom");
+    named.then(|| name.parse()).transpose().map_err(de::Error::custom)
 }
 
 impl RulesFile {

@@ -1,7 +1,5 @@
 //! What it takes for a phrase of a rule to match.
 
-use std::ops::Range;
-
 use crate::automaton::Automaton;
 
 /// What must stand next to one end of a phrase.
@@ -51,13 +49,8 @@ impl Phrase {
         Ok(Self { key, numbers: count_numbers(text.as_bytes()), before, after })
     }
 
-    /// Where the phrase stands, given that its key ends at `end`, if its edges fit.
-    pub(crate) fn confirm(
-        &self,
-        automaton: &Automaton,
-        line: &[u8],
-        end: usize,
-    ) -> Option<Range<usize>> {
+    /// Where the phrase starts, given that its key ends at `end`, if its edges fit.
+    pub(crate) fn confirm(&self, automaton: &Automaton, line: &[u8], end: usize) -> Option<usize> {
         if !self.after.fits(is_boundary(line, end), line[end..].iter()) {
             return None;
         }
@@ -65,7 +58,7 @@ impl Phrase {
             (0..end).rev().filter(|&at| !automaton.skips(line[at])).nth(self.key.len() - 1)?;
         let fits = self.before.fits(is_boundary(line, start), line[..start].iter().rev())
             && (self.numbers == 0 || self.numbers == count_numbers(&line[start..end]));
-        fits.then_some(start..end)
+        fits.then_some(start)
     }
 }
 

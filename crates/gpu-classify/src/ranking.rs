@@ -8,7 +8,7 @@ use gpu_core::classify::Class;
 
 use crate::format::Weight;
 
-/// This many lines of progress show that the program carried on.
+/// This many lines of progress show that the program outlived a failure. For a warning, one does.
 const PROGRESS_LINES: u32 = 3;
 /// So do this many lines of anything, other than failures and tracebacks.
 const QUIET_LINES: u32 = 300;
@@ -49,14 +49,10 @@ impl Finding {
         }
     }
 
-    /// Whether this says nothing that a lack of memory would not explain.
-    fn is_opaque(&self) -> bool {
-        self.class == Class::SuspectedOom || self.weight == Weight::Aftermath
-    }
-
+    /// Whether `other` says nothing that would not follow from this.
     fn explains(&self, other: &Self) -> bool {
-        other.weight == Weight::Aftermath
-            || (other.is_opaque() && self.class.smaller_batch_can_help())
+        (other.weight == Weight::Aftermath && self.tone != Tone::Recovering)
+            || (other.class == Class::SuspectedOom && self.class.smaller_batch_can_help())
     }
 
     /// Whether this displaces `earlier`, a finding of the same episode.
@@ -87,19 +83,27 @@ pub(crate) struct Kept {
     text: Vec<u8>,
     line_length: usize,
     wanted: u8,
+    /// The line that this one displaced, if it told of the same shortage. It may have the sizes.
+    displaced: Vec<u8>,
 }
 
 impl Kept {
-    pub(crate) fn evidence(&self) -> String {
-        let start = self.finding.marker.saturating_sub(EVIDENCE_REACH);
-        let end = self.line_length.min(self.finding.marker + EVIDENCE_REACH);
-        let text = String::from_utf8_lossy(&self.text[start..end]);
-        text.replace(char::is_control, " ").trim().to_owned()
+    fn start(&self) -> usize {
+        self.finding.marker.saturating_sub(EVIDENCE_REACH)
     }
 
+    fn excerpt(&self) -> &[u8] {
+        &self.text[self.start()..self.line_length.min(self.finding.marker + EVIDENCE_REACH)]
+    }
+
+    pub(crate) fn evidence(&self) -> String {
+        String::from_utf8_lossy(self.excerpt()).replace(char::is_control, " ").trim().to_owned()
+    }
+
+    /// The lines that may state the sizes, the evidence first.
     pub(crate) fn passage(&self) -> String {
-        let start = self.finding.marker.saturating_sub(EVIDENCE_REACH);
-        String::from_utf8_lossy(&self.text[start..]).into_owned()
+        let lines = [&self.text[self.start()..], &self.displaced].join(&b'\n');
+        String::from_utf8_lossy(&lines).into_owned()
     }
 }
 
@@ -109,6 +113,8 @@ pub(crate) struct Ranking {
     current: Option<Kept>,
     /// The weightiest cause of the episodes that are over.
     outlived: Option<Kept>,
+    /// Whether the episode under way began with an after-effect, whose cause must lie before it.
+    sequel: bool,
     progress_lines: u32,
     quiet_lines: u32,
 }
@@ -125,12 +131,13 @@ impl Ranking {
 
     /// Counts a line that no rule matched.
     pub(crate) fn pass(&mut self, shows_progress: bool) {
-        if self.current.is_some() {
-            self.progress_lines += u32::from(shows_progress);
-            self.quiet_lines += 1;
-            if self.progress_lines >= PROGRESS_LINES || self.quiet_lines >= QUIET_LINES {
-                self.end_episode();
-            }
+        let Some(kept) = &self.current else { return };
+        self.progress_lines += u32::from(shows_progress);
+        self.quiet_lines += 1;
+        if shows_progress && kept.finding.tone != Tone::Failure {
+            self.current = None;
+        } else if self.progress_lines >= PROGRESS_LINES || self.quiet_lines >= QUIET_LINES {
+            self.end_episode();
         }
     }
 
@@ -148,17 +155,30 @@ impl Ranking {
         if finding.tone == Tone::Failure {
             self.quiet_lines = 0;
         }
-        if self.current.as_ref().is_none_or(|kept| finding.displaces(&kept.finding)) {
-            let (text, line_length) = (line.to_vec(), line.len());
-            self.current = Some(Kept { finding, text, line_length, wanted: FOLLOWING_LINES });
-            (self.progress_lines, self.quiet_lines) = (0, 0);
+        match &self.current {
+            None => self.sequel = finding.weight == Weight::Aftermath,
+            Some(kept) if finding.displaces(&kept.finding) => {}
+            Some(_) => return,
         }
+        let same_shortage = |kept: &&Kept| {
+            kept.wanted > 0
+                && kept.finding.tone != Tone::Recovering
+                && kept.finding.class.smaller_batch_can_help()
+        };
+        let displaced = self.current.as_ref().filter(same_shortage).map(Kept::excerpt);
+        self.current = Some(Kept {
+            finding,
+            text: line.to_vec(),
+            line_length: line.len(),
+            wanted: FOLLOWING_LINES,
+            displaced: displaced.unwrap_or_default().to_vec(),
+        });
+        (self.progress_lines, self.quiet_lines) = (0, 0);
     }
 
-    /// Drops the warnings that the program is known to have lived through.
-    pub(crate) fn forget_warnings(&mut self, recent_too: bool) {
+    /// Drops a warning from long before the end, once it is known how the program ended.
+    pub(crate) fn forget_old_warning(&mut self) {
         self.outlived.take_if(|kept| kept.finding.tone != Tone::Failure);
-        self.current.take_if(|kept| recent_too && kept.finding.tone != Tone::Failure);
     }
 
     pub(crate) fn root_cause(&self) -> Option<&Kept> {
@@ -169,7 +189,7 @@ impl Ranking {
         // The other ranks may print progress for long after one of them has died.
         let still_counts = then.tone == Tone::Failure
             && then.standing() > now.standing()
-            && (then.explains(now) || then.weight == Weight::Fault);
+            && (self.sequel || then.explains(now) || then.weight == Weight::Fault);
         let only_warned = now.tone != Tone::Failure && then.tone == Tone::Failure;
         Some(if still_counts || (only_warned && then.weight > Weight::Error) {
             outlived

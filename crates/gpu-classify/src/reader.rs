@@ -1,7 +1,5 @@
 //! Applies the rules to one line after another.
 
-use std::ops::Range;
-
 use gpu_core::classify::{Class, Verdict};
 use memchr::memmem;
 
@@ -10,7 +8,8 @@ use crate::automaton::Hit;
 use crate::format::Weight;
 use crate::ranking::{Finding, Ranking, Tone};
 use crate::rulebook::{
-    FRAME, HEDGE, List, PROGRESS, RANK, RECOVERY, Rule, Rulebook, SEVERE, Vendor, WARNING,
+    DEVICE, DOUBT, FAILURE, FRAME, HEDGE, HOST, INFO, List, PROGRESS, RANK, RECOVERY, Rule,
+    Rulebook, SEVERE, Vendor, WARNING,
 };
 use crate::sizes::Sizes;
 
@@ -18,6 +17,8 @@ use crate::sizes::Sizes;
 const NEAR_LINES: u64 = 5;
 /// How many bytes a hedge such as "to avoid" reaches.
 const HEDGE_REACH: usize = 56;
+/// How many bytes a doubt such as "possibly" reaches.
+const DOUBT_REACH: usize = 96;
 /// How far into a line its prefix, with the level and the rank, can go.
 const PREFIX: usize = 64;
 
@@ -33,13 +34,23 @@ pub(crate) struct Reader {
     frame: Option<usize>,
     pub(crate) ranking: Ranking,
     hits: Vec<Hit>,
-    markers: Vec<(usize, Range<usize>)>,
+    markers: Vec<Marker>,
+}
+
+/// A phrase that can set a rule off, with what stands before it on its line.
+#[derive(Clone, Copy)]
+struct Marker {
+    entry: usize,
+    start: usize,
+    doubted: bool,
+    warned: bool,
+    informed: bool,
 }
 
 impl Reader {
     pub(crate) fn new(book: &Rulebook) -> Self {
         Self {
-            now: NEAR_LINES,
+            now: NEAR_LINES + 1,
             seen: vec![0; book.lists],
             frame: None,
             ranking: Ranking::default(),
@@ -62,14 +73,14 @@ impl Reader {
         }
         match self.best_rule(book) {
             Some((index, marker)) => {
-                let rule = &book.rules[index];
+                let (class, weight) = self.class_and_weight(&book.rules[index], marker);
                 let finding = Finding {
                     rule: index,
-                    class: rule.class,
-                    weight: rule.weight,
-                    tone: self.tone(&line[..marker.start]),
+                    class,
+                    weight,
+                    tone: self.tone(line, marker),
                     rank: rank_at.and_then(|at| leading_number(&line[at..])),
-                    vendor: self.latest_vendor(book, rule.class),
+                    vendor: self.latest_vendor(book, class),
                     marker: marker.start,
                     number,
                 };
@@ -83,18 +94,24 @@ impl Reader {
     /// Notes the lists and the markers that `line` has, and returns where it gives its rank.
     fn find_phrases(&mut self, book: &Rulebook, line: &[u8]) -> Option<usize> {
         self.markers.clear();
-        let (mut hedge_end, mut rank_at) = (None, None);
+        let (mut hedge_end, mut doubt_end, mut rank_at) = (None, None, None);
         for (index, end) in book.automaton.find(line, &mut self.hits) {
             let entry = &book.entries[index];
-            let Some(place) = entry.phrase.confirm(&book.automaton, line, end) else { continue };
-            if !entry.rules.is_empty() && !hedge_end.is_some_and(|at| hedges(line, at, place.start))
-            {
-                self.markers.push((index, place));
+            let Some(start) = entry.phrase.confirm(&book.automaton, line, end) else { continue };
+            if !entry.rules.is_empty() && !hedge_end.is_some_and(|at| hedges(line, at, start)) {
+                self.markers.push(Marker {
+                    entry: index,
+                    start,
+                    doubted: doubt_end.is_some_and(|at| start < at + DOUBT_REACH),
+                    warned: self.seen[WARNING] == self.now,
+                    informed: self.seen[INFO] == self.now,
+                });
             }
             for &list in &entry.lists {
                 self.seen[list] = self.now;
                 match list {
                     HEDGE => hedge_end = Some(end),
+                    DOUBT => doubt_end = Some(end),
                     RANK if end < PREFIX => rank_at = rank_at.or(Some(end)),
                     _ => {}
                 }
@@ -103,30 +120,50 @@ impl Reader {
         rank_at
     }
 
-    fn on_line(&self, list: List) -> bool {
-        self.seen[list] == self.now
+    /// Whether `list` had a phrase on this line or on one of so many `lines` before it.
+    fn within(&self, list: List, lines: u64) -> bool {
+        self.now - self.seen[list] <= lines
     }
 
-    fn best_rule(&self, book: &Rulebook) -> Option<(usize, Range<usize>)> {
-        let matches = self.markers.iter().filter_map(|(entry, place)| {
-            let mut rules = book.entries[*entry].rules.iter();
-            rules.find(|&&rule| self.holds(&book.rules[rule])).map(|&rule| (rule, place.clone()))
+    fn on_line(&self, list: List) -> bool {
+        self.within(list, 0)
+    }
+
+    fn best_rule(&self, book: &Rulebook) -> Option<(usize, Marker)> {
+        let matches = self.markers.iter().filter_map(|&marker| {
+            let mut rules = book.entries[marker.entry].rules.iter();
+            rules.find(|&&rule| self.holds(&book.rules[rule], marker)).map(|&rule| (rule, marker))
         });
         matches.min_by_key(|(rule, _)| *rule)
     }
 
-    fn holds(&self, rule: &Rule) -> bool {
-        let within =
-            |lists: &[List], lines| lists.iter().any(|&l| self.now - self.seen[l] <= lines);
-        (rule.with.is_empty() || within(&rule.with, 0))
-            && (rule.near.is_empty() || within(&rule.near, NEAR_LINES))
-            && !within(&rule.unless, 0)
+    fn holds(&self, rule: &Rule, marker: Marker) -> bool {
+        let found = |lists: &[List], lines| lists.iter().any(|&list| self.within(list, lines));
+        let met = |lists: &[List], lines| lists.is_empty() || found(lists, lines);
+        let small_talk = rule.weight == Weight::Vague && marker.informed && !self.on_line(FAILURE);
+        met(&rule.with, 0)
+            && met(&rule.and, 0)
+            && met(&rule.near, NEAR_LINES)
+            && !found(&rule.unless, 0)
+            && !small_talk
     }
 
-    fn tone(&self, before_marker: &[u8]) -> Tone {
-        if self.on_line(RECOVERY) {
+    fn class_and_weight(&self, rule: &Rule, marker: Marker) -> (Class, Weight) {
+        let on_device = !self.on_line(HOST) && self.within(DEVICE, NEAR_LINES);
+        match rule.class.unwrap_or(if on_device { Class::DeviceOom } else { Class::HostOom }) {
+            Class::DeviceOom | Class::HostOom if marker.doubted => {
+                (Class::SuspectedOom, rule.weight.min(Weight::Symptom))
+            }
+            class => (class, rule.weight),
+        }
+    }
+
+    fn tone(&self, line: &[u8], marker: Marker) -> Tone {
+        if self.on_line(SEVERE) {
+            Tone::Failure
+        } else if self.on_line(RECOVERY) {
             Tone::Recovering
-        } else if !self.on_line(SEVERE) && (self.on_line(WARNING) || has_level_w(before_marker)) {
+        } else if marker.warned || has_level_w(&line[..marker.start]) {
             Tone::Warning
         } else {
             Tone::Failure
@@ -164,16 +201,18 @@ impl Reader {
             return verdict;
         };
         let (finding, rule) = (&kept.finding, &book.rules[kept.finding.rule]);
-        let mut verdict = Verdict::new(rule.class, &rule.name, kept.evidence());
+        let mut verdict = Verdict::new(finding.class, &rule.name, kept.evidence());
         verdict.line = finding.number;
-        let vendor = rule.vendor.as_deref().or_else(|| vendor_of(finding.vendor, rule.class));
+        let vendor = rule.vendor.as_deref().or_else(|| vendor_of(finding.vendor, finding.class));
         verdict.vendor = vendor.map(|name| self.true_vendor(book, name));
-        let sizes = if rule.class.smaller_batch_can_help() {
+        let sizes = if finding.class.smaller_batch_can_help() {
             Sizes::stated(&book.templates, &kept.passage())
         } else {
             Sizes::default()
         };
-        advise(&mut verdict, &sizes, rule.advice.as_deref());
+        // A rule's advice is for what it proves, not for what the line only guesses at.
+        let advice = rule.advice.as_deref().filter(|_| finding.weight == rule.weight);
+        advise(&mut verdict, &sizes, advice);
         verdict
     }
 }

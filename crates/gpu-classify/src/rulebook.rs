@@ -14,8 +14,10 @@ use crate::sizes::Template;
 pub(crate) type List = usize;
 
 /// The lists that mean something to the engine itself.
-const ENGINE_LISTS: [&str; 8] =
-    ["hedge", "warning", "severe", "recovery", "progress", "frame", "rank", "device"];
+const ENGINE_LISTS: [&str; 12] = [
+    "hedge", "warning", "severe", "recovery", "progress", "frame", "rank", "device", "host",
+    "doubt", "info", "failure",
+];
 pub(crate) const HEDGE: List = 0;
 pub(crate) const WARNING: List = 1;
 pub(crate) const SEVERE: List = 2;
@@ -24,7 +26,11 @@ pub(crate) const PROGRESS: List = 4;
 pub(crate) const FRAME: List = 5;
 pub(crate) const RANK: List = 6;
 /// Holds every vendor's words as well.
-const DEVICE: List = 7;
+pub(crate) const DEVICE: List = 7;
+pub(crate) const HOST: List = 8;
+pub(crate) const DOUBT: List = 9;
+pub(crate) const INFO: List = 10;
+pub(crate) const FAILURE: List = 11;
 
 /// Whose rules they are. On one line, the later of these wins a tie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,13 +42,15 @@ pub(crate) enum Origin {
 
 pub(crate) struct Rule {
     pub(crate) name: String,
-    pub(crate) class: Class,
+    /// `None` for a lack of memory that may be the host's or the device's.
+    pub(crate) class: Option<Class>,
     pub(crate) weight: Weight,
     pub(crate) vendor: Option<String>,
     pub(crate) advice: Option<String>,
     pub(crate) origin: Origin,
     any: Vec<List>,
     pub(crate) with: Vec<List>,
+    pub(crate) and: Vec<List>,
     pub(crate) near: Vec<List>,
     pub(crate) unless: Vec<List>,
 }
@@ -152,7 +160,7 @@ impl Builder {
             return Err("`any` needs at least one phrase".into());
         }
         let usual =
-            if entry.class == Class::SuspectedOom { Weight::Symptom } else { Weight::Cause };
+            if entry.class == Some(Class::SuspectedOom) { Weight::Symptom } else { Weight::Cause };
         let rule = Rule {
             name: entry.name,
             class: entry.class,
@@ -162,6 +170,7 @@ impl Builder {
             origin,
             any: self.condition(entry.any)?,
             with: self.condition(entry.with)?,
+            and: self.condition(entry.and)?,
             near: self.condition(entry.near)?,
             unless: self.condition(entry.unless)?,
         };
@@ -172,8 +181,9 @@ impl Builder {
     pub(crate) fn finish(self) -> Rulebook {
         let Self { lists, mut rules, vendors, templates, .. } = self;
         rules.sort_by_key(|rule| {
-            let narrow = !rule.with.is_empty() || !rule.near.is_empty();
-            Reverse((rule.origin == Origin::User, rule.weight, narrow, rule.origin))
+            let narrow = [&rule.with, &rule.and, &rule.near].iter().any(|lists| !lists.is_empty());
+            let placed = rule.class.is_some();
+            Reverse((rule.origin == Origin::User, rule.weight, placed, narrow, rule.origin))
         });
         let mut set_off = vec![Vec::new(); lists.len()];
         for (index, rule) in rules.iter().enumerate() {

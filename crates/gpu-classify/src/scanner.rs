@@ -71,7 +71,7 @@ impl Scanner {
         stdout.flush(&mut |line, _| reader.read(book, line, None));
         stderr.flush(&mut |line, number| reader.read(book, line, Some(number)));
         if status.is_some() || !messages.is_empty() {
-            reader.ranking.forget_warnings(false);
+            reader.ranking.forget_old_warning();
         }
         let ending = status.filter(|status| !status.success()).map(describe);
         for text in messages.iter().chain(&ending) {

@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use crate::format::Figure;
 use crate::phrase::fold;
 
+/// A smaller number with no unit is taken for a status or a count, as in `allocate: 2`.
+const LEAST_BARE_REQUEST: u64 = 1 << 12;
+
 /// The words around a size, such as `tried to allocate {}`.
 pub(crate) struct Template {
     figure: Figure,
@@ -21,6 +24,11 @@ impl Template {
             .or_else(|| text.split_once("{}"))
             .ok_or_else(|| format!("the size pattern {text:?} needs a {{}} or a {{bytes}}"))?;
         Ok(Self { figure, before: fold(before), after: fold(after), unit_optional: bare.is_some() })
+    }
+
+    fn takes(&self, quantity: &Quantity) -> bool {
+        let plausible = self.figure != Figure::Requested || quantity.bytes >= LEAST_BARE_REQUEST;
+        quantity.has_unit || (self.unit_optional && plausible)
     }
 }
 
@@ -91,9 +99,18 @@ impl Sizes {
     pub(crate) fn stated(templates: &[Template], passage: &str) -> Self {
         let mut found = BTreeMap::<Figure, Quantity>::new();
         for (figure, quantity) in passage.lines().flat_map(|line| statements(templates, line)) {
-            if found.get(&figure).is_none_or(|first| quantity.refines(first)) {
+            if let Some(figure) = figure
+                && found.get(&figure).is_none_or(|first| quantity.refines(first))
+            {
                 found.insert(figure, quantity);
             }
+        }
+        let mut failures = passage
+            .lines()
+            .take(1)
+            .chain(passage.lines().filter(|line| fold(line).contains("fail")));
+        if let Some(quantity) = failures.find_map(|line| only_size(templates, line)) {
+            found.entry(Figure::Requested).or_insert(quantity);
         }
         found.into_iter().map(|(figure, quantity)| (figure, quantity.bytes)).collect()
     }
@@ -109,12 +126,22 @@ impl FromIterator<(Figure, u64)> for Sizes {
     }
 }
 
-/// The quantities of `line` that a template explains. The template with the most words wins.
-fn statements(templates: &[Template], line: &str) -> Vec<(Figure, Quantity)> {
+/// The one size that no template explains, on a line about an allocation.
+fn only_size(templates: &[Template], line: &str) -> Option<Quantity> {
+    let mut unexplained = statements(templates, line).into_iter().filter(|(f, _)| f.is_none());
+    let (_, only) = unexplained.next()?;
+    (fold(line).contains("alloc") && unexplained.next().is_none()).then_some(only)
+}
+
+/// The sizes in `line`, each with the figure of the template that has the most words around it.
+fn statements(templates: &[Template], line: &str) -> Vec<(Option<Figure>, Quantity)> {
     let folded = fold(line);
-    let mut found = Vec::<(Figure, Quantity)>::new();
+    let mut found = Vec::<(Option<Figure>, Quantity)>::new();
     let (mut rest, mut position, mut last_end) = (line, 0, None);
     while let Some(at) = rest.find(|c: char| c.is_ascii_digit()) {
+        // The `7B` of `Qwen2-7B` and the `1b` of `0x7f1b` are parts of names.
+        let prefix = &line[..line.len() - rest.len() + at];
+        let in_name = prefix.trim_end_matches(['-', '_']).ends_with(char::is_alphanumeric);
         let quantity = Quantity::parse(&rest[at..]);
         let end =
             at + quantity.as_ref().map_or(number_length(&rest.as_bytes()[at..]), |q| q.length);
@@ -122,16 +149,25 @@ fn statements(templates: &[Template], line: &str) -> Vec<(Figure, Quantity)> {
         position = start + fold(&rest[at..end]).len();
         rest = &rest[end..];
         let Some(quantity) = quantity else { continue };
+        let (before, after) = (&folded[..start], &folded[position..]);
+        // As in `1.50 GiB (1610612736 bytes)`.
+        let restates =
+            |(_, last): &mut (_, Quantity)| last_end == Some(start) && quantity.refines(last);
+        let restated = found.pop_if(restates).map(|(figure, _)| figure);
         let fitting = templates.iter().filter(|template| {
-            (quantity.has_unit || template.unit_optional)
-                && folded[..start].ends_with(&template.before)
-                && folded[position..].starts_with(&template.after)
+            template.takes(&quantity)
+                && before.ends_with(&template.before)
+                && after.starts_with(&template.after)
         });
         let best = fitting.max_by_key(|template| template.before.len() + template.after.len());
-        // As in `1.50 GiB (1610612736 bytes)`.
-        let restated =
-            found.last().filter(|(_, last)| last_end == Some(start) && quantity.refines(last));
-        if let Some(figure) = restated.map(|(figure, _)| *figure).or(best.map(|t| t.figure)) {
+        let figure = restated.flatten().or(best.map(|template| template.figure));
+        let named = before.ends_with("size") || before.ends_with("bytes");
+        let is_size = if quantity.has_unit {
+            !in_name
+        } else {
+            named && quantity.bytes >= LEAST_BARE_REQUEST
+        };
+        if figure.is_some() || is_size {
             found.push((figure, quantity));
             last_end = Some(position);
         }
