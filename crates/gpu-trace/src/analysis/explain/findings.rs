@@ -7,7 +7,7 @@ use crate::analysis::stacks::SourceLine;
 use crate::analysis::trace::Origin;
 
 const MOST_LEAKS_NAMED: usize = 3;
-const LONGEST_PLACE: usize = 72;
+const LONGEST_PLACE: usize = 60;
 
 /// Something that is wrong, and its cure.
 pub(super) struct Finding {
@@ -57,8 +57,11 @@ impl Explanation {
 
     /// What stands in place of the findings when there are none.
     pub(super) fn all_clear(&self) -> String {
+        if self.has_steps {
+            return "No request failed, and nothing piles up from step to step.".into();
+        }
         if self.has_history {
-            return "No request failed, and nothing grows from step to step.".into();
+            return "No request failed. To look for leaks, record five steps or more.".into();
         }
         let idle = size(self.end_reserved_bytes.saturating_sub(self.end_live_bytes));
         let largest = size(self.layout.gaps().map(|gap| gap.bytes).max().unwrap_or(0));

@@ -5,13 +5,13 @@
 
 use std::cmp::Reverse;
 
+use foldhash::HashMap;
 use serde::Serialize;
 
 use super::steps;
-use crate::analysis::stacks::SourceLine;
+use crate::analysis::stacks::{LineId, SourceLine};
 use crate::analysis::trace::{Event, Trace};
 
-const FEWEST_RISES: u64 = 3;
 /// Growth below both this and a hundredth of the peak is harmless, as a list of losses is.
 const NOTABLE_BYTES: u64 = 1 << 20;
 
@@ -30,45 +30,52 @@ pub struct Leak {
     pub grown_bytes: u64,
 }
 
-pub(super) fn find(trace: &Trace, peak_live: u64) -> Vec<Leak> {
+/// The leaks, or `None` if the trace has too few steps to tell.
+pub(super) fn find(trace: &Trace, peak_live: u64) -> Option<Vec<Leak>> {
     let notable = NOTABLE_BYTES.min(peak_live / 100).max(1);
+    let before = |end| find_in(trace, &trace.events[..end], notable);
     // A failure may have made the program let go of what had piled up.
     let first_failure = trace.events.iter().position(|event| matches!(event, Event::Fail(_)));
-    let ends = first_failure.into_iter().chain([trace.events.len()]);
-    let mut found = ends.map(|end| find_in(trace, &trace.events[..end], notable));
-    found.find(|leaks| !leaks.is_empty()).unwrap_or_default()
+    match first_failure.and_then(before) {
+        Some(leaks) if !leaks.is_empty() => Some(leaks),
+        early => before(trace.events.len()).or(early),
+    }
 }
 
-fn find_in(trace: &Trace, events: &[Event], notable: u64) -> Vec<Leak> {
+fn find_in(trace: &Trace, events: &[Event], notable: u64) -> Option<Vec<Leak>> {
     let starts = steps::find(trace, events);
-    let Some(&end) = starts.last() else { return Vec::new() };
-    let mut lines = vec![Watch::default(); trace.stacks.line_count()];
-    // Step 0 is whatever came before the first.
+    // Each size is also watched apart, since the rest of a line's blocks may drown it out.
+    let mut watches = HashMap::<(LineId, Option<u64>), Watch>::default();
+    // Step 0 is whatever came before the first, and the last is cut off as it begins.
     let mut step = 0;
-    for (position, &event) in events[..end].iter().enumerate() {
+    for (position, &event) in events[..*starts.last()?].iter().enumerate() {
         step += u64::from(position == starts[step as usize]);
         let (Event::Alloc(id) | Event::Free(id)) = event else { continue };
         let block = trace.block(id);
-        let line = &mut lines[trace.line_of(block) as usize];
-        line.advance_to(step);
-        line.change(matches!(event, Event::Alloc(_)), block.bytes);
-    }
-
-    let mut leaks = Vec::new();
-    for (id, mut line) in (0..).zip(lines) {
-        line.advance_to(step + 1);
-        // Blocks that are replaced by larger ones are a growing cache or ever longer inputs,
-        // which are worth a word only if memory did run out.
-        let is_suspect = |climb: &Climb| climb.piles_up() || !trace.failures.is_empty();
-        let Some(climb) = line.climb.filter(|c| c.lasts(step) && is_suspect(c)) else { continue };
-        let (steps, grown_bytes) = (climb.last_step - climb.first_step, climb.grown());
-        if grown_bytes >= notable {
-            let source = trace.stacks.line(id).clone();
-            leaks.push(Leak { source, bytes_per_step: grown_bytes / steps, steps, grown_bytes });
+        for size in [None, Some(block.bytes)] {
+            let watch = watches.entry((trace.line_of(block), size)).or_default();
+            watch.advance_to(step);
+            watch.change(matches!(event, Event::Alloc(_)), block.bytes);
         }
     }
-    leaks.sort_by_key(|leak| Reverse(leak.grown_bytes));
-    leaks
+
+    let leak = |((line, size), watch): ((LineId, Option<u64>), Watch)| {
+        let climb = watch.lasting_climb(step + 1)?;
+        let (steps, bytes) = climb.extent();
+        // Blocks that are replaced by larger ones are a growing cache or ever longer inputs,
+        // which are worth a word only if memory did run out.
+        let is_suspect = climb.piles_up() || !trace.failures.is_empty();
+        (bytes >= notable && is_suspect).then_some((line, size.is_some(), Reverse(bytes), steps))
+    };
+    let mut found: Vec<_> = watches.into_iter().filter_map(leak).collect();
+    found.sort_unstable();
+    found.dedup_by_key(|&mut (line, ..)| line);
+    found.sort_by_key(|&(_, _, largest_first, _)| largest_first);
+    let leaks = found.into_iter().map(|(line, _, Reverse(grown_bytes), steps)| {
+        let source = trace.stacks.line(line).clone();
+        Leak { source, bytes_per_step: grown_bytes / steps, steps, grown_bytes }
+    });
+    Some(leaks.collect())
 }
 
 #[derive(Clone, Copy, Default)]
@@ -78,22 +85,27 @@ struct Held {
 }
 
 /// Follows one line's floor. It is brought up to date only when the line is used.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Watch {
     step: u64,
     now: Held,
     floor: Held,
     last_floor: Option<Held>,
+    /// The latest step in which it held less than it began with.
+    last_dip: u64,
     climb: Option<Climb>,
 }
 
 impl Watch {
     fn change(&mut self, is_alloc: bool, bytes: u64) {
-        let Self { now, floor, .. } = self;
+        let Self { step, now, floor, last_dip, .. } = self;
         if is_alloc {
             *now = Held { bytes: now.bytes + bytes, blocks: now.blocks + 1 };
         } else {
             *now = Held { bytes: now.bytes - bytes, blocks: now.blocks - 1 };
+            if now.bytes < floor.bytes {
+                *last_dip = *step;
+            }
             *floor =
                 Held { bytes: floor.bytes.min(now.bytes), blocks: floor.blocks.min(now.blocks) };
         }
@@ -110,11 +122,19 @@ impl Watch {
         self.step = step;
     }
 
+    fn lasting_climb(mut self, last_step: u64) -> Option<Climb> {
+        self.advance_to(last_step);
+        // A line that does not dip is at its floor when a step begins, so the last one counts too.
+        let steps = last_step - u64::from(self.last_dip + 1 == last_step);
+        self.advance_to(steps + 1);
+        self.climb.filter(|climb| climb.lasts(steps))
+    }
+
     fn finish(&mut self, step: u64) {
         let floor = self.floor;
         let Some(last) = self.last_floor.replace(floor) else { return };
         match &mut self.climb {
-            None if floor.bytes > last.bytes => self.climb = Some(Climb::new(step, floor)),
+            None if floor.bytes > last.bytes => self.climb = Some(Climb::new(step, last, floor)),
             Some(climb) if floor.bytes > last.bytes => {
                 (climb.last_step, climb.top) = (step, floor);
                 climb.rises += 1;
@@ -130,11 +150,13 @@ impl Watch {
     }
 }
 
-/// A run of rising floors. It is measured from after its first rise, which may be warming up.
+/// A run of rising floors. Its first rise is kept apart, since it may be warming up.
 #[derive(Clone, Copy)]
 struct Climb {
+    first_rise: u64,
     first_step: u64,
     last_step: u64,
+    /// The floor after the first rise.
     base: Held,
     top: Held,
     rises: u64,
@@ -142,18 +164,43 @@ struct Climb {
 }
 
 impl Climb {
-    fn new(step: u64, floor: Held) -> Self {
-        Self { first_step: step, last_step: step, base: floor, top: floor, rises: 1, falls: 0 }
+    fn new(step: u64, from: Held, to: Held) -> Self {
+        let first_rise = to.bytes - from.bytes;
+        Self {
+            first_rise,
+            first_step: step,
+            last_step: step,
+            base: to,
+            top: to,
+            rises: 1,
+            falls: 0,
+        }
     }
 
     fn grown(&self) -> u64 {
         self.top.bytes.saturating_sub(self.base.bytes)
     }
 
+    /// Whether the first rise is like the later ones.
+    fn is_even(&self) -> bool {
+        let usual = self.grown().checked_div(self.rises - 1);
+        usual.is_some_and(|usual| usual.abs_diff(self.first_rise) <= usual / 16)
+    }
+
+    /// Its steps and its bytes, without warming up.
+    fn extent(&self) -> (u64, u64) {
+        let span = self.last_step - self.first_step;
+        match self.is_even() {
+            true => (span + span / (self.rises - 1), self.grown() + self.first_rise),
+            false => (span, self.grown()),
+        }
+    }
+
     /// Whether it is steady, takes up about half of the `steps` or more, and has not levelled off.
     fn lasts(&self, steps: u64) -> bool {
         let span = self.last_step - self.first_step;
-        self.rises >= FEWEST_RISES.max(self.falls * 2 + 1)
+        (self.rises > 3 || self.is_even())
+            && self.rises > self.falls * 2
             && (span + 2) * 2 >= steps
             && (steps - self.last_step) * (self.rises - 1) < span * 2
     }

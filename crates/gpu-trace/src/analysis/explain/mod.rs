@@ -42,6 +42,8 @@ pub struct Explanation {
     pub device: usize,
     /// Whether the file has events, and not only the state at its end.
     pub has_history: bool,
+    /// Whether the events show a loop of enough steps to look for leaks in.
+    pub has_steps: bool,
     /// How many streams were used.
     pub streams: usize,
     /// The most that was requested and not yet freed.
@@ -96,6 +98,7 @@ impl Explanation {
         let trace = placed.as_ref().unwrap_or(trace);
         let timeline = Timeline::of(trace);
         let layout = Layout::after(trace, timeline.events_to_peak);
+        let leaks = leaks::find(trace, timeline.peak.live);
         let ooms = trace.failures.iter().map(|f| Oom { size: f.bytes, device_free: f.device_free });
         Ok(Self {
             device: trace.device,
@@ -109,7 +112,8 @@ impl Explanation {
             end_reserved_bytes: timeline.end.reserved,
             ooms: ooms.collect(),
             diagnoses: causes::diagnose(trace, timeline.peak.reserved)?,
-            leaks: leaks::find(trace, timeline.peak.live),
+            has_steps: leaks.is_some(),
+            leaks: leaks.unwrap_or_default(),
             lines: lines::tabulate(trace, timeline.events_to_peak),
             smallest_device_bytes: Replay::smallest_device(trace)?,
             notes: note(trace).into_iter().collect(),
@@ -138,13 +142,13 @@ fn note(trace: &Trace) -> Option<String> {
              seen. To record one, {HOW_TO_RECORD}."
         )),
         Origin::Snapshot { .. } if trace.stacks.is_empty() => Some(
-            "The snapshot has no call stacks. To see source lines, leave the arguments of \
-             _record_memory_history() at their defaults."
+            "The snapshot has no call stacks, so layers cannot be told from steps. To see source \
+             lines, leave the arguments of _record_memory_history() at their defaults."
                 .into(),
         ),
         Origin::Rows => Some(
-            "A plain trace has sizes and order only. Reserved memory and the layout are those of \
-             gpu-headroom's pool with no limit."
+            "A plain trace has no source lines, so layers cannot be told from steps. Reserved \
+             memory and the layout are those of gpu-headroom's pool with no limit."
                 .into(),
         ),
         _ => None,

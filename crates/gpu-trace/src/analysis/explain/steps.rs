@@ -10,7 +10,9 @@ use crate::analysis::stacks::{Depth, StackId, UNKNOWN};
 use crate::analysis::trace::{Event, Trace};
 
 /// With fewer steps, a leak cannot be told from warming up.
-const FEWEST_TICKS: usize = 5;
+const FEWEST_TICKS: usize = 3;
+/// Fewer ticks than this can be regular by chance, or be epochs.
+const AMPLE_TICKS: usize = 5;
 /// A stack inside a model may come round for each layer, but no model has this many.
 const MOST_LAYERS: usize = 200;
 
@@ -55,7 +57,7 @@ pub(super) fn find(trace: &Trace, events: &[Event]) -> Vec<usize> {
         (ticks.len() >= FEWEST_TICKS && span * 2 >= turn).then_some((is_inner, ticks))
     });
     let slowest = candidates.min_by_key(|(is_inner, ticks)| {
-        (*is_inner, !is_regular(ticks), ticks.len(), ticks[0].position)
+        (*is_inner, !is_regular(ticks), ticks.len() < AMPLE_TICKS, ticks.len(), ticks[0].position)
     });
     match slowest {
         Some((is_inner, ticks)) if !is_inner || ticks.len() > MOST_LAYERS => {

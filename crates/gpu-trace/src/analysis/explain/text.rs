@@ -32,7 +32,8 @@ impl Display for Explanation {
         if holders.clone().any(|line| line.id != UNKNOWN) {
             writeln!(f, "Held at the peak")?;
             for line in holders.take(MOST_LINES) {
-                let (bytes, share) = (size(line.at_peak_bytes), self.share_of_peak(line));
+                let (bytes, share) =
+                    (size(line.at_peak_bytes).to_string(), self.share_of_peak(line));
                 writeln!(f, "{bytes:>12} {share:>4.0}%  {}", short(&line.source))?;
             }
             writeln!(f)?;

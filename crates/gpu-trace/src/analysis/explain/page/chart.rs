@@ -58,7 +58,7 @@ fn draw(timeline: &Timeline, svg: &mut String) -> Result<(), DrawingAreaErrorKin
     chart
         .configure_mesh()
         .disable_x_mesh()
-        .max_light_lines(0)
+        .light_line_style(TRANSPARENT)
         .bold_line_style(GRID)
         .axis_style(GRID)
         .label_style(("sans-serif", 16, &INK))
