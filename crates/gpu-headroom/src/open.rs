@@ -134,7 +134,10 @@ impl GpuBuilder {
             return Err(Error::invalid_input(message));
         }
         let gpu = self.assemble(backend.open(index)?, Some(backend))?;
-        open.insert(key, Opened { context: gpu.context.downgrade(), options: self.options.clone() });
+        open.insert(
+            key,
+            Opened { context: gpu.context.downgrade(), options: self.options.clone() },
+        );
         Ok(gpu)
     }
 
