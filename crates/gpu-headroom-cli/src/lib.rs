@@ -7,8 +7,9 @@ mod replay;
 mod run;
 
 use std::ffi::OsString;
+use std::io::Write;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Use the accelerator memory that is there, and survive running out
 #[derive(Parser)]
@@ -19,6 +20,8 @@ enum Command {
     Run(run::Args),
     Replay(replay::Args),
     Explain(explain::Args),
+    /// Print the script that completes this program's arguments in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the program with `arguments`, its own name first, and returns the exit status.
@@ -33,6 +36,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Run(args) => run::run(args),
         Command::Replay(args) => replay::run(args),
         Command::Explain(args) => explain::run(args),
+        Command::Completions { shell } => print_completions(shell),
     };
     outcome.unwrap_or_else(|error| {
         let kind = error.root_cause().downcast_ref().map(std::io::Error::kind);
@@ -42,4 +46,11 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         eprintln!("gpu-headroom: {error:#}");
         2
     })
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "gpu-headroom", &mut script);
+    std::io::stdout().write_all(&script)?;
+    Ok(0)
 }
