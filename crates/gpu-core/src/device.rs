@@ -117,15 +117,16 @@ impl DeviceInfo {
     pub fn why_no_graphs(&self) -> Option<&str> {
         match &self.graphs {
             GraphSupport::Safe => None,
-            GraphSupport::Hazardous(_) if graphs_are_forced() => None,
+            GraphSupport::Hazardous(_) if is_switched_on("HEADROOM_FORCE_GRAPHS") => None,
             GraphSupport::Hazardous(reason) => Some(reason),
             GraphSupport::Absent => Some("this device cannot capture graphs"),
         }
     }
 }
 
-fn graphs_are_forced() -> bool {
-    std::env::var("HEADROOM_FORCE_GRAPHS").is_ok_and(|value| {
+/// Whether an environment variable is `1`, `true`, `yes` or `on`, in any letter case.
+pub fn is_switched_on(variable: &str) -> bool {
+    std::env::var(variable).is_ok_and(|value| {
         ["1", "true", "yes", "on"].iter().any(|yes| value.trim().eq_ignore_ascii_case(yes))
     })
 }
