@@ -21,13 +21,6 @@ pub enum CaptureMode {
     Relaxed,
 }
 
-impl CaptureMode {
-    /// The mode that the vendors number `value`.
-    pub fn from_number(value: u32) -> Option<Self> {
-        [Self::Global, Self::ThreadLocal, Self::Relaxed].get(value as usize).copied()
-    }
-}
-
 thread_local! {
     static THREAD_MODE: Cell<CaptureMode> = const { Cell::new(CaptureMode::Global) };
 }
@@ -41,6 +34,13 @@ pub(crate) struct OpenCapture {
 
 /// Graphs. A capture is one stream's, so it cannot record or wait for events.
 impl Machine {
+    /// The mode that the vendors give this number. Any other, or none, is a violation.
+    pub fn capture_mode(&mut self, number: Option<u32>) -> Outcome<CaptureMode> {
+        let modes = [CaptureMode::Global, CaptureMode::ThreadLocal, CaptureMode::Relaxed];
+        let mode = number.and_then(|number| modes.get(number as usize).copied());
+        mode.ok_or_else(|| self.violation(Refusal::BadValue, "the capture mode is unknown"))
+    }
+
     /// Starts capturing, or aborts the process if the settings say so.
     pub fn begin_capture(&mut self, stream: u64, mode: CaptureMode) -> Outcome {
         let (device, raw) = self.running_stream(stream)?;
@@ -120,8 +120,8 @@ impl Machine {
         self.spoil(forbids, "only a relaxed capture allows this call")
     }
 
-    /// A live stream, for something that cannot be captured.
-    pub(crate) fn running_stream(&mut self, stream: u64) -> Outcome<(usize, RawStream)> {
+    /// A live stream and its device, for something that cannot be captured.
+    pub fn running_stream(&mut self, stream: u64) -> Outcome<(usize, RawStream)> {
         self.spoil(|open| open.stream == stream, "the stream is capturing")?;
         self.stream(stream)
     }

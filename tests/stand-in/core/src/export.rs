@@ -38,3 +38,21 @@ macro_rules! export_controls {
         }
     };
 }
+
+/// Declares a vendor's statuses as constants, and `words`, which gives the name and text of each.
+#[macro_export]
+macro_rules! statuses {
+    ($($name:ident = $code:literal, $text:literal;)*) => {
+        $(#[allow(dead_code)] pub(crate) const $name: i32 = $code;)*
+
+        pub(crate) fn words(
+            status: i32,
+        ) -> Option<(&'static ::std::ffi::CStr, &'static ::std::ffi::CStr)> {
+            let (name, text) = match status {
+                $($code => (concat!(stringify!($name), "\0"), $text),)*
+                _ => return None,
+            };
+            Some((::std::ffi::CStr::from_bytes_with_nul(name.as_bytes()).ok()?, text))
+        }
+    };
+}

@@ -51,6 +51,7 @@
 mod capture;
 mod control;
 mod export;
+mod kernels;
 mod machine;
 mod memory;
 mod settings;

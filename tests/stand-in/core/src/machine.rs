@@ -39,6 +39,8 @@ pub struct Machine {
     pub(crate) events: Table<RawEvent>,
     pub(crate) graphs: Table<Arc<RawGraph>>,
     pub(crate) captures: Vec<OpenCapture>,
+    /// Handles to things that only a vendor's own rules know, each with the name of its kind.
+    pub(crate) tokens: HashMap<u64, &'static str>,
 
     pub(crate) pages: Table<(RawPage, u64)>,
     // These four go by address, and hold sizes.
@@ -75,6 +77,7 @@ impl Machine {
             events: Table::new(),
             graphs: Table::new(),
             captures: Vec::new(),
+            tokens: HashMap::new(),
             pages: Table::new(),
             allocations: Table::new(),
             reservations: Table::new(),
@@ -119,6 +122,19 @@ impl Machine {
     pub fn new_handle(&mut self) -> u64 {
         self.next_handle += 16;
         self.next_handle
+    }
+
+    /// A handle that counts as a leak of `kind`, a plural, until it is dropped.
+    pub fn new_token(&mut self, kind: &'static str) -> u64 {
+        let handle = self.new_handle();
+        self.tokens.insert(handle, kind);
+        handle
+    }
+
+    /// Gives back a handle from [`new_token`](Self::new_token).
+    pub fn drop_token(&mut self, handle: u64) -> Outcome {
+        let entry = self.tokens.remove(&handle);
+        self.live(entry, "handle", handle).map(drop)
     }
 
     /// Records that the caller broke a rule, and returns `refusal`.
@@ -208,7 +224,7 @@ impl Machine {
     }
 
     pub(crate) fn leaks(&self) -> Vec<String> {
-        let counts = [
+        let mut counts = BTreeMap::from([
             ("allocations", self.allocations.len()),
             ("pinned allocations", self.pinned.len()),
             ("reservations", self.reservations.len()),
@@ -217,7 +233,8 @@ impl Machine {
             ("streams", self.streams.len() - self.default_streams.len()),
             ("events", self.events.len()),
             ("graphs", self.graphs.len()),
-        ];
+        ]);
+        self.tokens.values().for_each(|kind| *counts.entry(kind).or_default() += 1);
         let leaked = counts.into_iter().filter(|&(_, count)| count > 0);
         leaked.map(|(what, count)| format!("{what}: {count}")).collect()
     }

@@ -5,15 +5,27 @@
 use std::ptr::NonNull;
 
 use gpu_core::Device;
-use gpu_core::device::{MemoryInfo, Paging};
+use gpu_core::device::Paging;
 
 use crate::{Machine, Outcome, Refusal};
 
 /// Plain and pinned memory.
 impl Machine {
-    /// How much of a device's memory is free.
-    pub fn memory(&mut self, device: usize) -> Outcome<MemoryInfo> {
-        self.on(device, |sim| sim.memory())
+    /// Writes how much of a device's memory is free, and how much there is.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write`](Self::write).
+    pub unsafe fn write_memory(
+        &mut self,
+        device: usize,
+        free: *mut usize,
+        total: *mut usize,
+    ) -> Outcome {
+        let memory = self.on(device, |sim| sim.memory())?;
+        unsafe {
+            self.write(free, memory.free as usize).and(self.write(total, memory.total as usize))
+        }
     }
 
     /// Allocates device memory. A size of zero is a violation.

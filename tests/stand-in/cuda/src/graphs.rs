@@ -2,22 +2,17 @@
 
 use std::ffi::{c_uint, c_ulonglong};
 
-use stand_in_core::{CaptureMode, Machine, Outcome, Refusal, exports};
+use stand_in_core::exports;
 
 use crate::header::*;
 use crate::streams::stream_in;
 use crate::{after_init, in_context};
 
-fn capture_mode(machine: &mut Machine, number: Option<c_uint>) -> Outcome<CaptureMode> {
-    let mode = number.and_then(CaptureMode::from_number);
-    mode.ok_or_else(|| machine.violation(Refusal::BadValue, "the capture mode is unknown"))
-}
-
 exports! {
     use in_context as |machine, (_, device)|;
 
     fn cuStreamBeginCapture_v2(stream: CUstream, mode: c_uint) {
-        let mode = capture_mode(machine, Some(mode))?;
+        let mode = machine.capture_mode(Some(mode))?;
         let stream = stream_in(machine, device, stream)?;
         machine.begin_capture(stream, mode)
     }
@@ -48,7 +43,7 @@ exports! {
     use after_init as |machine, _|;
 
     fn cuThreadExchangeStreamCaptureMode(mode: *mut c_uint) {
-        let wanted = capture_mode(machine, mode.as_ref().copied())?;
+        let wanted = machine.capture_mode(mode.as_ref().copied())?;
         let earlier = machine.exchange_capture_mode(wanted);
         machine.write(mode, earlier as c_uint)
     }

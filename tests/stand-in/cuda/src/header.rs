@@ -2,7 +2,7 @@
 
 #![allow(non_snake_case)]
 
-use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 
 pub(crate) type CUcontext = u64;
 pub(crate) type CUdevice = c_int;
@@ -57,22 +57,7 @@ pub(crate) struct CUmemAllocationProp {
     pub(crate) allocFlags: [u8; 8],
 }
 
-macro_rules! statuses {
-    ($($name:ident = $code:literal, $text:literal;)*) => {
-        $(#[allow(dead_code)] pub(crate) const $name: CUresult = $code;)*
-
-        /// The name and description of a status.
-        pub(crate) fn words(status: CUresult) -> Option<(&'static CStr, &'static CStr)> {
-            let (name, text) = match status {
-                $($code => (concat!(stringify!($name), "\0"), $text),)*
-                _ => return None,
-            };
-            Some((CStr::from_bytes_with_nul(name.as_bytes()).ok()?, text))
-        }
-    };
-}
-
-statuses! {
+stand_in_core::statuses! {
     CUDA_SUCCESS = 0, c"no error";
     CUDA_ERROR_INVALID_VALUE = 1, c"invalid argument";
     CUDA_ERROR_OUT_OF_MEMORY = 2, c"out of memory";

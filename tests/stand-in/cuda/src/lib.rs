@@ -27,7 +27,6 @@ struct Cuda {
     is_initialised: bool,
     /// How many references each device's primary context has.
     retained: HashMap<usize, u32>,
-    modules: Vec<CUmodule>,
     blas: HashMap<u64, blas::Handle>,
 }
 

@@ -31,9 +31,7 @@ exports! {
     use in_context as |machine, (_, device)|;
 
     fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) {
-        let memory = machine.memory(device)?;
-        machine.write(free, memory.free as usize)?;
-        machine.write(total, memory.total as usize)
+        machine.write_memory(device, free, total)
     }
 
     fn cuMemAlloc_v2(address: *mut CUdeviceptr, bytes: usize) {
