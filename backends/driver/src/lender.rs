@@ -4,7 +4,7 @@ use std::any::type_name;
 use std::ffi::c_void;
 
 use gpu_core::{
-    Context, Device, Error, ErrorKind, Pod, Result, Slice, SliceMut, Stream, Submission,
+    Buffer, Context, Device, Error, ErrorKind, Pod, Result, Slice, SliceMut, Stream, Submission,
 };
 
 /// The device behind `context`. Another backend's is [`ErrorKind::Unsupported`].
@@ -30,9 +30,20 @@ impl<'a> Lender<'a> {
         Self { stream, _submission: stream.submission() }
     }
 
+    /// The device that runs the stream.
+    pub fn context(&self) -> &Context {
+        self.stream.context()
+    }
+
     /// The vendor's handle to the stream.
     pub fn stream(&self) -> *mut c_void {
         self.stream.raw().0 as *mut c_void
+    }
+
+    /// Allocates working memory on the stream. It may drop as soon as the work is queued.
+    #[track_caller]
+    pub fn scratch(&self, bytes: usize) -> Result<Buffer> {
+        self.stream.alloc(bytes)
     }
 
     /// The device address of a buffer, or part of one, to be read. The stream first waits for its

@@ -16,6 +16,7 @@ type Resolver = dyn Fn(&str) -> Option<*const c_void>;
 /// A vendor's library. It is never unloaded, since drivers leave threads and exit handlers behind.
 pub struct Library {
     what: &'static str,
+    file: Option<String>,
     resolve: Box<Resolver>,
 }
 
@@ -35,7 +36,7 @@ impl Library {
                     let library = &*Box::leak(Box::new(library));
                     // SAFETY: any symbol has an address.
                     let resolve = |name: &str| unsafe { library.get(name) }.ok().map(|at| *at);
-                    return Ok(Self::linked(what, resolve));
+                    return Ok(Self { file: Some(name.to_owned()), ..Self::linked(what, resolve) });
                 }
                 Err(error) => reasons.push(error.source().unwrap_or(&error).to_string()),
             }
@@ -48,7 +49,12 @@ impl Library {
         what: &'static str,
         resolve: impl Fn(&str) -> Option<*const c_void> + 'static,
     ) -> Self {
-        Self { what, resolve: Box::new(resolve) }
+        Self { what, file: None, resolve: Box::new(resolve) }
+    }
+
+    /// The name by which it was loaded, unless it is [`linked`](Self::linked).
+    pub fn file(&self) -> Option<&str> {
+        self.file.as_deref()
     }
 
     /// The function called `name`, or the reason that the library will not do.

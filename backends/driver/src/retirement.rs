@@ -1,9 +1,12 @@
 //! Destroying streams later than their owners ask.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 
 use gpu_core::device::{RawEvent, RawStream};
+use gpu_core::{ErrorKind, Result};
 use parking_lot::Mutex;
+
+use crate::log_failure;
 
 /// Streams that their owners are done with, but that the driver must not be told of yet.
 ///
@@ -21,25 +24,33 @@ struct Books {
     retired: Vec<RawStream>,
 }
 
-impl Retirement {
-    /// Notes the stream that an event was last recorded on, or with `None` that it is destroyed.
-    pub fn move_event(&self, event: RawEvent, to: Option<RawStream>) {
-        let books = &mut *self.0.lock();
-        let from = match to {
-            Some(stream) => {
-                *books.events.entry(stream).or_default() += 1;
-                books.recorded_on.insert(event, stream)
-            }
-            None => books.recorded_on.remove(&event),
-        };
-        if let Some(from) = from
-            && let Some(count) = books.events.get_mut(&from)
-        {
-            *count -= 1;
-            if *count == 0 {
-                books.events.remove(&from);
+impl Books {
+    fn leave(&mut self, stream: Option<RawStream>) {
+        if let Some(Entry::Occupied(mut count)) = stream.map(|stream| self.events.entry(stream)) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
             }
         }
+    }
+}
+
+impl Retirement {
+    /// Notes that an event now stands on `stream`. Only for a driver whose events need theirs.
+    pub fn note_record(&self, event: RawEvent, stream: RawStream) {
+        let books = &mut *self.0.lock();
+        *books.events.entry(stream).or_default() += 1;
+        let earlier = books.recorded_on.insert(event, stream);
+        books.leave(earlier);
+    }
+
+    /// Runs `destroy`, which destroys `event`, while the event still keeps its stream.
+    pub fn destroy_event<R>(&self, event: RawEvent, destroy: impl FnOnce() -> R) -> R {
+        // The driver may hand the same handle to another thread as soon as it is destroyed.
+        let stream = self.0.lock().recorded_on.remove(&event);
+        let outcome = destroy();
+        self.0.lock().leave(stream);
+        outcome
     }
 
     /// Takes over a stream from its owner.
@@ -47,23 +58,24 @@ impl Retirement {
         self.0.lock().retired.push(stream);
     }
 
-    /// Offers `destroy` each retired stream that no event stands on. One for which it returns false
-    /// is offered again next time.
-    pub fn sweep(&self, mut destroy: impl FnMut(RawStream) -> bool) {
+    /// Offers `destroy` each retired stream that no event stands on. It returns whether it did
+    /// destroy it. A stream that stays is offered again next time, unless its device is lost.
+    pub fn sweep(&self, mut destroy: impl FnMut(RawStream) -> Result<bool>) {
         let mut offered: Vec<_> = {
             let Books { events, retired, .. } = &mut *self.0.lock();
             retired.extract_if(.., |stream| !events.contains_key(stream)).collect()
         };
         // The driver is called without the lock, so that other threads go on recording.
-        offered.retain(|&stream| !destroy(stream));
+        offered.retain(|&stream| match destroy(stream) {
+            Ok(is_destroyed) => !is_destroyed,
+            Err(error) => {
+                log_failure("destroy a stream", Err(&error));
+                error.kind() != ErrorKind::DeviceLost
+            }
+        });
         if !offered.is_empty() {
             self.0.lock().retired.append(&mut offered);
         }
-    }
-
-    /// All the retired streams, for a device that is closing.
-    pub fn take_all(&mut self) -> Vec<RawStream> {
-        std::mem::take(&mut self.0.get_mut().retired)
     }
 }
 
@@ -75,7 +87,7 @@ mod tests {
         let mut streams = Vec::new();
         retirement.sweep(|stream| {
             streams.push(stream.0);
-            is_destroyed
+            Ok(is_destroyed)
         });
         streams
     }
@@ -85,13 +97,13 @@ mod tests {
         let retirement = Retirement::default();
         let (old, new) = (RawStream(1), RawStream(2));
         for event in [10, 10, 11] {
-            retirement.move_event(RawEvent(event), Some(old));
+            retirement.note_record(RawEvent(event), old);
         }
         retirement.retire(old);
-        retirement.move_event(RawEvent(10), Some(new));
+        retirement.note_record(RawEvent(10), new);
         assert_eq!(offered(&retirement, true), []);
 
-        retirement.move_event(RawEvent(11), None);
+        retirement.destroy_event(RawEvent(11), || assert_eq!(offered(&retirement, true), []));
         assert_eq!(offered(&retirement, false), [1]);
         assert_eq!(offered(&retirement, true), [1]);
         assert_eq!(offered(&retirement, true), []);

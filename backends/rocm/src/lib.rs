@@ -1,1 +1,79 @@
-//! The AMD ROCm backend of gpu-headroom.
+//! The AMD backend. It builds with no SDK, and loads the HIP runtime (6 or 7) at run time.
+//!
+//! Buffers and streams are `gpu-core`'s. To run a kernel on them, load its code object as a
+//! [`Module`] and [`lend`] them to it:
+//!
+//! ```no_run
+//! use gpu_core::{Buffer, Result, Stream};
+//! use gpu_headroom_rocm::{self as rocm, Kernel, Launch};
+//!
+//! fn square(kernel: &Kernel, x: &Buffer<f32>, stream: &Stream) -> Result<Buffer<f32>> {
+//!     let (mut y, n) = (stream.alloc(x.len())?, x.len() as u32);
+//!     rocm::lend(stream, |lender| {
+//!         let (x, y) = (lender.read(x)?, lender.write(&mut y)?);
+//!         let launch = Launch::new([n.div_ceil(256), 1, 1], [256, 1, 1]);
+//!         // SAFETY: the kernel takes these arguments, and stays within `n` elements.
+//!         unsafe { kernel.launch(lender, launch, &[&x, &y, &n]) }
+//!     })?;
+//!     Ok(y)
+//! }
+//! ```
+
+mod api;
+mod capture;
+mod device;
+mod kernel;
+mod paging;
+mod probe;
+mod runtime;
+mod self_test;
+mod status;
+mod types;
+
+use std::sync::Arc;
+
+use gpu_classify::Classifier;
+use gpu_core::device::DeviceInfo;
+use gpu_core::registry::Backend;
+use gpu_core::{Device, ErrorClassifier, Result};
+
+pub use gpu_headroom_driver::Lender;
+
+pub use device::RocmDevice;
+pub use kernel::{Kernel, Launch, Module, lend};
+pub use status::error;
+
+/// What `gpu-headroom-rocm-linked` needs. It may change in any release.
+#[doc(hidden)]
+pub mod linking {
+    pub use crate::runtime::Linked;
+    pub use crate::types::*;
+}
+
+const NAME: &str = "rocm";
+
+struct Rocm;
+
+gpu_core::register_backend!(Rocm);
+
+impl Backend for Rocm {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn priority(&self) -> Option<i32> {
+        Some(100)
+    }
+
+    fn probe(&self) -> Result<Vec<DeviceInfo>> {
+        probe::devices()
+    }
+
+    fn open(&self, index: usize) -> Result<Arc<dyn Device>> {
+        Ok(Arc::new(RocmDevice::open(index)?))
+    }
+
+    fn classifier(&self) -> Option<Arc<dyn ErrorClassifier>> {
+        Some(Arc::new(Classifier::for_backend(NAME, include_str!("rules.toml"), status::kind_of)))
+    }
+}
