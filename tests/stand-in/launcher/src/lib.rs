@@ -50,7 +50,7 @@ const VENDORS: [Vendor; 3] = [
     Vendor {
         backend: "ascend",
         package: "stand-in-acl",
-        names: &["libacl_rt.so", "libascendcl.so"],
+        names: &["libacl_rt.so", "libascendcl.so", "libopapi.so"],
     },
 ];
 
