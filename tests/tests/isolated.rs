@@ -78,6 +78,38 @@ fn one_worker_serves_many_batches_and_jobs() {
     });
 }
 
+#[test]
+fn steps_that_share_a_name_get_their_own_workers() {
+    as_program(|| {
+        let steps = [2, 3].map(|factor| {
+            Isolated::<u32, u32>::new("scale", || {
+                Ok(move |items: Vec<u32>| Ok(items.iter().map(|item| item * factor).collect()))
+            })
+        });
+        assert_eq!(steps.map(|mut step| step.run([10]).unwrap()[0]), [20, 30]);
+    });
+}
+
+#[test]
+fn a_job_that_runs_before_a_later_step_is_made_is_refused_in_its_worker() {
+    let stderr = as_program(|| {
+        completes(&mut echo(|_| Ok(())));
+        assert!(echo(|_| Ok(())).run(0..100).is_err());
+    });
+    assert!(stderr.is_none_or(|stderr| stderr.contains("make every `Isolated` before")));
+}
+
+#[test]
+fn a_program_that_a_worker_started_is_no_worker() {
+    let inherited = rerun_current_test(|command| {
+        command.env("HEADROOM_WORKER", "0:plain #1");
+    });
+    let Some(Output { status, stderr, .. }) = inherited else {
+        return completes(&mut Isolated::new("plain", || Ok(|items: Vec<u32>| Ok(items))));
+    };
+    assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
+}
+
 /// Results are larger than a socket's buffer, so deaths also fall in the middle of a reply.
 #[test]
 fn a_hundred_aborts_at_random_moments_lose_and_repeat_nothing() {

@@ -1,17 +1,20 @@
 //! A batch job whose step is Rust code in a worker process.
 
 use std::borrow::Borrow;
+use std::collections::BTreeMap;
 use std::env;
 use std::error::Error as StdError;
 use std::io::{self, Write};
 use std::marker::PhantomData;
 use std::ops::Deref;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, parent_id};
 use std::process::{self, Command};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use gpu_batch::job::{Fault, Job, Next};
 use gpu_batch::{Adaptive, JobError, Options, Report, Results, SinkResult, Stop};
+use gpu_classify::Classifier;
 use gpu_core::classify::Failure;
 use gpu_core::policy::Outcome;
 use gpu_core::{Context, ErrorClassifier, Stream};
@@ -20,8 +23,8 @@ use serde::de::DeserializeOwned;
 
 use crate::worker::{Parent, Worker, WorkerError};
 
-/// Holds the name of the step that this process is the worker for.
-const NAME_VARIABLE: &str = "HEADROOM_WORKER";
+/// Tells a worker its parent's id and the step to serve.
+const ROLE_VARIABLE: &str = "HEADROOM_WORKER";
 
 /// What a step or its setup fails with. `?` turns any error into it.
 pub type BoxError = Box<dyn StdError + Send + Sync>;
@@ -71,7 +74,8 @@ where
     where
         Step: FnMut(Vec<T>) -> Result<Vec<R>, BoxError>,
     {
-        if env::var_os(NAME_VARIABLE).is_some_and(|wanted| wanted == name) {
+        let name = unique(name);
+        if step_to_serve().as_ref() == Some(&name) {
             let served = Parent::connect().and_then(|parent| serve(parent, setup));
             if let Err(error) = &served {
                 // The parent reads this, and the line to it is what has failed.
@@ -79,7 +83,6 @@ where
             }
             process::exit(served.is_err().into());
         }
-        let name = name.to_owned();
         Self {
             worker: Worker::new(move || this_program(&name)),
             options: Options::default(),
@@ -108,7 +111,7 @@ where
                 let returned = step(items);
                 // A fault in the queued work is the cause of whatever the step saw.
                 stream.synchronize().map_err(BoxError::from).and(returned).inspect_err(|error| {
-                    let verdict = crate::classifier().verdict(&failure(error));
+                    let verdict = Classifier::for_program().verdict(&failure(error));
                     if verdict.class.smaller_batch_can_help() {
                         let _ = device.trim(0);
                     }
@@ -191,7 +194,7 @@ where
     }
 
     fn job<Item>(&self) -> gpu_core::Result<Job<Item, R, WorkerError>> {
-        if let Some(name) = env::var_os(NAME_VARIABLE) {
+        if let Some(name) = step_to_serve() {
             return Err(gpu_core::Error::invalid_input(format!(
                 "the worker for {name:?} tried to run a job itself; make every `Isolated` before \
                  running any"
@@ -217,8 +220,26 @@ fn this_program(name: &str) -> Command {
     // Unlike the program's path, this still names the running build after a rebuild.
     let mut command = Command::new("/proc/self/exe");
     let mut arguments = env::args_os();
-    command.arg0(arguments.next().unwrap_or_default()).args(arguments).env(NAME_VARIABLE, name);
+    command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+    command.env(ROLE_VARIABLE, format!("{}:{name}", process::id()));
     command
+}
+
+/// Numbers the steps that share a name, as those made in a loop do. Otherwise the worker for each
+/// would serve the first.
+fn unique(name: &str) -> String {
+    static MADE: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
+    let mut made = MADE.lock().unwrap_or_else(PoisonError::into_inner);
+    let count = made.entry(name.into()).or_default();
+    *count += 1;
+    format!("{name} #{count}")
+}
+
+/// `None` unless this process is a worker. A program that a worker starts inherits the variable,
+/// but has another parent.
+fn step_to_serve() -> Option<String> {
+    let role = env::var(ROLE_VARIABLE).ok()?;
+    role.strip_prefix(&format!("{}:", parent_id())).map(Into::into)
 }
 
 /// The child's whole life.
@@ -248,7 +269,7 @@ fn serve<T: DeserializeOwned, R: Serialize, Step: FnMut(Vec<T>) -> Result<Vec<R>
 fn complain(parent: &mut Parent, error: &BoxError) -> io::Result<()> {
     let failure = failure(error);
     let causes: Vec<_> = failure.causes().map(ToString::to_string).collect();
-    parent.fail(&causes.join(": "), crate::classifier().classify(&failure), &[])
+    parent.fail(&causes.join(": "), Classifier::for_program().classify(&failure), &[])
 }
 
 fn failure(error: &BoxError) -> Failure<'_> {

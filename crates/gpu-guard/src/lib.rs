@@ -25,15 +25,3 @@ pub mod tap;
 pub mod worker;
 #[cfg(target_os = "linux")]
 pub use isolated::{BoxError, Isolated};
-
-use gpu_classify::Classifier;
-
-/// The neutral rules, joined with those of every backend in the program.
-fn classifier() -> &'static Classifier {
-    static JOINED: std::sync::LazyLock<Classifier> = std::sync::LazyLock::new(|| {
-        let backends = gpu_core::registry::backends().unwrap_or_default();
-        let theirs = backends.iter().filter_map(|backend| backend.classifier());
-        theirs.fold(Classifier::new(), Classifier::with_classifier)
-    });
-    &JOINED
-}

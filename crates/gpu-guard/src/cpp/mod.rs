@@ -4,6 +4,7 @@ use std::error::Error as StdError;
 use std::ffi::{CStr, c_char, c_void};
 use std::fmt;
 
+use gpu_classify::Classifier;
 use gpu_core::classify::{Class, Failure, Verdict};
 use gpu_core::{Error, ErrorKind};
 
@@ -32,7 +33,7 @@ unsafe extern "C-unwind" {
 ///   `extern "C"` the behaviour is undefined: it aborts, or silently skips destructors.
 /// - `panic = "abort"` aborts, and so does a `catch_unwind` between the throw and this call.
 /// - Nothing can catch an exception that leaves a destructor, a `noexcept` function or another
-///   thread. Run such code in an [`Isolated`](crate::Isolated) step.
+///   thread. Run such code in an `Isolated` step.
 /// - It is no panic, so a `Mutex` that `body` holds is unlocked without being poisoned.
 pub fn catch_cpp<T>(body: impl FnOnce() -> T) -> Result<T, CppException> {
     let (mut body, mut returned) = (Some(body), None);
@@ -96,7 +97,7 @@ impl CppException {
     fn new(chain: Vec<Thrown>) -> Self {
         let nest = |inner, outer| Thrown { inner: Some(Box::new(inner)), ..outer };
         let thrown = chain.into_iter().rev().reduce(nest).unwrap_or_default();
-        let verdict = crate::classifier().verdict(&Failure::default().with_error(&thrown));
+        let verdict = Classifier::for_program().verdict(&Failure::default().with_error(&thrown));
         Self(Box::new((thrown, verdict)))
     }
 

@@ -90,7 +90,7 @@ impl Supervisor {
             retry_killed: false,
             memory: None,
             fresh: false,
-            classifier: crate::classifier().clone(),
+            classifier: Classifier::for_program(),
             process: "/proc/self".into(),
         }
     }
@@ -121,7 +121,7 @@ impl Supervisor {
         Self { fresh, ..self }
     }
 
-    /// Replaces the rules of the program's backends.
+    /// Replaces [`Classifier::for_program`].
     pub fn classifier(self, classifier: Classifier) -> Self {
         Self { classifier, ..self }
     }

@@ -69,7 +69,7 @@ impl Worker {
     pub fn new(command: impl FnMut() -> Command + Send + 'static) -> Self {
         Self {
             command: Box::new(command),
-            classifier: crate::classifier().clone(),
+            classifier: Classifier::for_program(),
             time_limit: Duration::from_secs(600),
             start_limit: Duration::from_secs(600),
             max_restarts: 5,
@@ -100,7 +100,7 @@ impl Worker {
         Self { max_restarts, ..self }
     }
 
-    /// Replaces the rules of the program's backends.
+    /// Replaces [`Classifier::for_program`].
     #[must_use]
     pub fn classifier(self, classifier: Classifier) -> Self {
         Self { classifier, ..self }

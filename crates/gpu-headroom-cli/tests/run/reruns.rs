@@ -121,6 +121,29 @@ fn one_rank_of_several_is_not_rerun() {
     run(&[("SLURM_PROCID", "0"), ("SLURM_NTASKS", "8")]).is(0, &[4, 2]);
 }
 
+/// One rank runs out of memory. The other's complaint and the launcher's summary come after it.
+#[test]
+fn a_whole_launcher_is_rerun_on_the_cause_in_one_rank() {
+    let script = "[ {batch} -le 2 ] && exit
+        (echo '[rank1]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB') >&2
+        (echo '[rank0]: RuntimeError: Connection closed by peer [127.0.0.1]:4242') >&2
+        echo 'W0101 api.py:897] Sending process 7 closing signal SIGTERM' >&2
+        echo 'W0101 api.py:916] Unable to shutdown process 7 via 15, forcefully exiting via 9' >&2
+        echo 'torch.distributed.elastic.multiprocessing.errors.ChildFailedError:' >&2
+        exit 1";
+    Site::new().run("--batch 4", script).is(0, &[4, 2]).says("device_oom");
+}
+
+#[test]
+fn a_users_rule_decides_a_rerun() {
+    let site = Site::new();
+    let rule = "[[rule]]\nname = 'tiles'\nclass = 'device_oom'\nany = ['no tile is left']";
+    fs::write(site.path("rules.toml"), rule).unwrap();
+    let mut command = site.script("--batch 2", "[ {batch} = 1 ] || ! echo 'no tile is left'");
+    site.finish(&mut command).is(1, &[2]);
+    site.finish(command.env("HEADROOM_RULES", "rules.toml")).is(0, &[2, 1]);
+}
+
 #[test]
 fn a_sigkill_is_rerun_only_by_opt_in() {
     let site = Site::new();
