@@ -99,7 +99,11 @@ fn a_panic_passes_through_with_its_payload() {
 #[ignore = "needs Thrust's headers on CPLUS_INCLUDE_PATH"]
 fn thrust() {
     let thrust = compile("thrust");
-    let exception = check(&thrust, "allocates_too_much", Class::HostOom, 1);
+    check(&thrust, "allocates_too_much", Class::HostOom, 1);
+    let (outcome, destroyed) = call(&thrust, "needs_too_much_scratch");
+    let exception = outcome.unwrap_err();
+    // The words are the same on the host and on a device.
+    assert!(exception.verdict().class.smaller_batch_can_help() && destroyed == 1, "{exception:?}");
     assert_eq!(exception.type_name(), "thrust::system::detail::bad_alloc");
     let exception = check(&thrust, "throws_system_error", Class::HostOom, 1);
     assert_eq!(exception.type_name(), "thrust::system::system_error");
