@@ -98,6 +98,10 @@ exports! {
         if which == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD { Ok(()) } else { Err(Refusal::Unsupported) }
     }
 
+    fn cuMemPoolTrimTo(pool: u64, keep: usize) {
+        machine.require(pool != 0, "the pool is null")
+    }
+
     fn cuMemGetAllocationGranularity(
         bytes: *mut usize,
         kind: *const CUmemAllocationProp,
