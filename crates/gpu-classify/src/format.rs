@@ -10,8 +10,8 @@ const VERSION: u32 = 1;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RulesFile {
-    #[serde(default)]
-    version: Option<u32>,
+    #[serde(default, rename = "version", deserialize_with = "version")]
+    _version: (),
     /// The vendor of the rules that name none.
     pub(crate) vendor: Option<String>,
     /// Named lists of phrases. Lists of one name in several files are one list.
@@ -99,14 +99,9 @@ fn class<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Class>, D:
     named.then(|| name.parse()).transpose().map_err(de::Error::custom)
 }
 
-impl RulesFile {
-    pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let file: Self = toml::from_str(text).map_err(|error| error.to_string())?;
-        match file.version {
-            None | Some(VERSION) => Ok(file),
-            Some(other) => {
-                Err(format!("these rules are of version {other}; only {VERSION} is known"))
-            }
-        }
+fn version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<(), D::Error> {
+    match u32::deserialize(deserializer)? {
+        VERSION => Ok(()),
+        other => Err(de::Error::custom(format!("version {other} is not known; only {VERSION} is"))),
     }
 }

@@ -19,8 +19,11 @@ enum Edge {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Phrase {
-    /// The letters and digits, in lower case.
+    /// The first byte of each letter and digit, in lower case. Leaving out the others keeps the
+    /// automaton small, and lets it pass over most stray bytes.
     pub(crate) key: Vec<u8>,
+    /// The letters and digits in full, if the key does not hold them whole.
+    wide: Option<String>,
     /// How many numbers it has, so that `507015` does not match `50.7015`.
     numbers: usize,
     before: Edge,
@@ -34,7 +37,8 @@ pub(crate) fn fold(text: &str) -> String {
 
 impl Phrase {
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let key = fold(text).into_bytes();
+        let letters = fold(text);
+        let key: Vec<_> = letters.bytes().filter(|&byte| !continues_letter(byte)).collect();
         if key.is_empty() {
             return Err(format!("the phrase {text:?} has no letter or digit"));
         }
@@ -46,18 +50,32 @@ impl Phrase {
             _ => Edge::Word,
         };
         let (before, after) = (edge(text.bytes().next()), edge(text.bytes().next_back()));
-        Ok(Self { key, numbers: count_numbers(text.as_bytes()), before, after })
+        let wide = (!letters.is_ascii()).then_some(letters);
+        Ok(Self { key, wide, numbers: count_numbers(text.as_bytes()), before, after })
     }
 
     /// Where the phrase starts, given that its key ends at `end`, if its edges fit.
     pub(crate) fn confirm(&self, automaton: &Automaton, line: &[u8], end: usize) -> Option<usize> {
+        let end = end
+            + line[end..]
+                .iter()
+                .take_while(|&&byte| self.wide.is_some() && continues_letter(byte))
+                .count();
         if !self.after.fits(is_boundary(line, end), line[end..].iter()) {
             return None;
         }
-        let start =
-            (0..end).rev().filter(|&at| !automaton.skips(line[at])).nth(self.key.len() - 1)?;
+        let mut start = end - self.key.len();
+        let mut missing = line[start..end].iter().filter(|&&byte| automaton.skips(byte)).count();
+        while missing > 0 {
+            start -= 1;
+            missing -= usize::from(!automaton.skips(line[start]));
+        }
         let fits = self.before.fits(is_boundary(line, start), line[..start].iter().rev())
-            && (self.numbers == 0 || self.numbers == count_numbers(&line[start..end]));
+            && (self.numbers == 0 || self.numbers == count_numbers(&line[start..end]))
+            && self
+                .wide
+                .as_ref()
+                .is_none_or(|wide| *wide == fold(&String::from_utf8_lossy(&line[start..end])));
         fits.then_some(start)
     }
 }
@@ -76,6 +94,11 @@ impl Edge {
             }
         }
     }
+}
+
+/// Whether `byte` is one of those after the first in a character of UTF-8.
+fn continues_letter(byte: u8) -> bool {
+    matches!(byte, 0x80..0xc0)
 }
 
 fn count_numbers(text: &[u8]) -> usize {

@@ -120,6 +120,11 @@ pub(crate) struct Ranking {
 }
 
 impl Ranking {
+    /// Whether a line that no rule matches can be left unseen.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.current.is_none()
+    }
+
     /// Sees every line, before it is offered or passed.
     pub(crate) fn follow(&mut self, line: &[u8]) {
         if let Some(kept) = self.current.as_mut().filter(|kept| kept.wanted > 0) {

@@ -4,8 +4,9 @@ use gpu_core::classify::{Class, Verdict};
 use memchr::memmem;
 
 use crate::advice::advise;
-use crate::automaton::Hit;
+use crate::automaton::Keys;
 use crate::format::Weight;
+use crate::lines::Page;
 use crate::ranking::{Finding, Ranking, Tone};
 use crate::rulebook::{
     DEVICE, DOUBT, FAILURE, FRAME, HEDGE, HOST, INFO, List, PROGRESS, RANK, RECOVERY, Rule,
@@ -33,8 +34,16 @@ pub(crate) struct Reader {
     /// The column at which the line before named a frame of a Python traceback.
     frame: Option<usize>,
     pub(crate) ranking: Ranking,
-    hits: Vec<Hit>,
+    buffers: Buffers,
     markers: Vec<Marker>,
+}
+
+/// Kept from one page for the next.
+#[derive(Clone, Default)]
+struct Buffers {
+    states: Vec<u32>,
+    urgent: Vec<usize>,
+    all: Vec<usize>,
 }
 
 /// A phrase that can set a rule off, with what stands before it on its line.
@@ -54,15 +63,40 @@ impl Reader {
             seen: vec![0; book.lists],
             frame: None,
             ranking: Ranking::default(),
-            hits: Vec::new(),
+            buffers: Buffers::default(),
             markers: Vec::new(),
         }
     }
 
-    /// `number` is `None` for text that is not part of the log.
-    pub(crate) fn read(&mut self, book: &Rulebook, line: &[u8], number: Option<u64>) {
-        self.now += 1;
-        let rank_at = self.find_phrases(book, line);
+    /// `numbered` is false for text that is not part of the log.
+    pub(crate) fn read(&mut self, book: &Rulebook, page: &Page, numbered: bool) {
+        let Buffers { mut states, mut urgent, mut all } = std::mem::take(&mut self.buffers);
+        book.automaton.walk(&page.text, &mut states);
+        Keys::Urgent.find(&states, &mut urgent);
+        let mut ahead = urgent.as_slice();
+        for (place, number) in &page.lines {
+            let (line, states) = (&page.text[place.clone()], &states[place.clone()]);
+            let own;
+            (own, ahead) = ahead.split_at(ahead.iter().take_while(|&&at| at < place.end).count());
+            self.now += 1;
+            // Most lines are done with here: they report nothing, and follow nothing that did.
+            if self.ranking.is_idle() && self.frame.is_none() {
+                if own.is_empty() {
+                    continue;
+                }
+                self.note_phrases(book, line, states, own.iter().map(|at| at - place.start));
+                if self.markers.is_empty() && !self.on_line(FRAME) {
+                    continue;
+                }
+            }
+            Keys::All.find(states, &mut all);
+            let rank_at = self.note_phrases(book, line, states, all.iter().copied());
+            self.judge(book, line, rank_at, numbered.then_some(*number));
+        }
+        self.buffers = Buffers { states, urgent, all };
+    }
+
+    fn judge(&mut self, book: &Rulebook, line: &[u8], rank_at: Option<usize>, number: Option<u64>) {
         let frame = self.on_line(FRAME).then(|| memmem::find(line, b"File \"")).flatten();
         // A traceback quotes source code, indented under the name of its frame.
         let quoted = std::mem::replace(&mut self.frame, frame)
@@ -92,10 +126,20 @@ impl Reader {
     }
 
     /// Notes the lists and the markers that `line` has, and returns where it gives its rank.
-    fn find_phrases(&mut self, book: &Rulebook, line: &[u8]) -> Option<usize> {
+    /// `ends` are the offsets at which its `states` complete a key.
+    fn note_phrases(
+        &mut self,
+        book: &Rulebook,
+        line: &[u8],
+        states: &[u32],
+        ends: impl Iterator<Item = usize>,
+    ) -> Option<usize> {
         self.markers.clear();
         let (mut hedge_end, mut doubt_end, mut rank_at) = (None, None, None);
-        for (index, end) in book.automaton.find(line, &mut self.hits) {
+        let (mut warned, mut informed) = (false, false);
+        let keys_at =
+            |at: usize| book.automaton.keys(states[at]).iter().map(move |&key| (key, at + 1));
+        for (index, end) in ends.flat_map(keys_at) {
             let entry = &book.entries[index];
             let Some(start) = entry.phrase.confirm(&book.automaton, line, end) else { continue };
             if !entry.rules.is_empty() && !hedge_end.is_some_and(|at| hedges(line, at, start)) {
@@ -103,8 +147,8 @@ impl Reader {
                     entry: index,
                     start,
                     doubted: doubt_end.is_some_and(|at| start < at + DOUBT_REACH),
-                    warned: self.seen[WARNING] == self.now,
-                    informed: self.seen[INFO] == self.now,
+                    warned,
+                    informed,
                 });
             }
             for &list in &entry.lists {
@@ -112,6 +156,8 @@ impl Reader {
                 match list {
                     HEDGE => hedge_end = Some(end),
                     DOUBT => doubt_end = Some(end),
+                    WARNING => warned = true,
+                    INFO => informed = true,
                     RANK if end < PREFIX => rank_at = rank_at.or(Some(end)),
                     _ => {}
                 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use gpu_core::classify::Class;
 
-use crate::automaton::Automaton;
+use crate::automaton::{Automaton, Keys};
 use crate::format::{RuleEntry, RulesFile, Weight};
 use crate::phrase::Phrase;
 use crate::sizes::Template;
@@ -101,7 +101,7 @@ impl Builder {
 
     /// Adds a file, which may use the lists of those before it.
     pub(crate) fn add(&mut self, text: &str, origin: Origin) -> Result<(), String> {
-        let file = RulesFile::parse(text)?;
+        let file: RulesFile = toml::from_str(text).map_err(|error| error.to_string())?;
         for (name, phrases) in file.words {
             let list = self.named(name);
             self.extend(list, &phrases)?;
@@ -202,7 +202,16 @@ impl Builder {
                 entries[index].rules.sort_unstable();
             }
         }
-        let keys: Vec<_> = entries.iter().map(|entry| entry.phrase.key.as_slice()).collect();
+        // These lists are consulted from later lines. The others matter only beside a marker.
+        let mut lasting = vec![DEVICE, FRAME];
+        lasting.extend(rules.iter().flat_map(|rule| &rule.near));
+        let kind = |entry: &Entry| {
+            let urgent =
+                !entry.rules.is_empty() || entry.lists.iter().any(|list| lasting.contains(list));
+            if urgent { Keys::Urgent } else { Keys::All }
+        };
+        let keys: Vec<_> =
+            entries.iter().map(|entry| (entry.phrase.key.as_slice(), kind(entry))).collect();
         let automaton = Automaton::new(&keys);
         Rulebook { automaton, entries, rules, vendors, templates, lists: lists.len() }
     }

@@ -7,7 +7,7 @@ use std::{fmt, io};
 use gpu_core::classify::{Failure, Verdict};
 
 use crate::Classifier;
-use crate::lines::Lines;
+use crate::lines::{Lines, Page};
 use crate::reader::Reader;
 
 /// How much of the end of the log is kept for the classifiers that are not made of rules.
@@ -35,14 +35,14 @@ impl Scanner {
     /// Reads the next bytes of stderr, or of a log.
     pub fn feed(&mut self, bytes: &[u8]) {
         let book = self.classifier.book();
-        self.stderr.feed(bytes, &mut |line, number| self.reader.read(book, line, Some(number)));
+        self.stderr.feed(bytes, &mut |page| self.reader.read(book, page, true));
         self.keep_tail(bytes);
     }
 
     /// Reads the next bytes of stdout, whose unfinished lines do not mix with those of stderr.
     pub fn feed_stdout(&mut self, bytes: &[u8]) {
         let book = self.classifier.book();
-        self.stdout.feed(bytes, &mut |line, _| self.reader.read(book, line, None));
+        self.stdout.feed(bytes, &mut |page| self.reader.read(book, page, false));
         self.keep_tail(bytes);
     }
 
@@ -68,14 +68,14 @@ impl Scanner {
     pub(crate) fn conclude(self, messages: &[String], status: Option<ExitStatus>) -> Reader {
         let Self { classifier, mut stderr, mut stdout, mut reader, .. } = self;
         let book = classifier.book();
-        stdout.flush(&mut |line, _| reader.read(book, line, None));
-        stderr.flush(&mut |line, number| reader.read(book, line, Some(number)));
+        stdout.flush(&mut |page| reader.read(book, page, false));
+        stderr.flush(&mut |page| reader.read(book, page, true));
         if status.is_some() || !messages.is_empty() {
             reader.ranking.forget_old_warning();
         }
         let ending = status.filter(|status| !status.success()).map(describe);
         for text in messages.iter().chain(&ending) {
-            let visit = &mut |line: &[u8], _| reader.read(book, line, None);
+            let visit = &mut |page: &Page| reader.read(book, page, false);
             stderr.feed(text.as_bytes(), visit);
             stderr.flush(visit);
         }
