@@ -42,6 +42,14 @@ impl Workload {
 
     /// The largest batch that fits, from the item `from` on.
     pub(super) fn largest_batch(&self, from: usize) -> usize {
+        if self.scenario.lengths.is_none() {
+            let (mut fits, mut fails) = (0, self.lengths.len() - from + 1);
+            while fails - fits > 1 {
+                let size = fits.midpoint(fails);
+                *(if self.fits(from..from + size, 1) { &mut fits } else { &mut fails }) = size;
+            }
+            return fits;
+        }
         let longest = self.lengths[from..].iter().scan(0, |longest, &length| {
             *longest = length.max(*longest);
             Some(*longest)

@@ -2,7 +2,8 @@
 //!
 //! Outcomes alone do not say how memory depends on length, so a bracket is kept for each of a range
 //! of curves, from flat to quadratic. A curve is ruled out once it has a batch that failed costing
-//! no more than one that succeeded.
+//! no more than one that succeeded. When that leaves none the limit is noisy, and the curves with
+//! the least such overlap stand.
 
 use std::sync::LazyLock;
 
@@ -10,6 +11,12 @@ use gpu_core::policy::BatchShape;
 
 const SUBLINEAR: usize = 8;
 const CURVES: usize = SUBLINEAR + 48;
+/// Successes and failures that overlap by more than this factor show a limit that has moved.
+const MOST_NOISE: f64 = 1.12;
+/// Under noise, a curve stands while its overlap is within this factor of the least.
+const TOLERANCE: f64 = 1.02;
+/// Under noise, this share of the least cost that failed is taken to fit.
+const GUARD: f64 = 0.97;
 
 /// The weights of 1, L and L² in the cost of an item of length L.
 static WEIGHTS: LazyLock<[[f64; 3]; CURVES]> = LazyLock::new(|| {
@@ -19,14 +26,31 @@ static WEIGHTS: LazyLock<[[f64; 3]; CURVES]> = LazyLock::new(|| {
     })
 });
 
-fn item_costs(length: usize) -> impl Iterator<Item = f64> {
-    let length = length as f64;
-    WEIGHTS.iter().map(move |[flat, linear, square]| flat + length * (linear + length * square))
+#[derive(Clone, Copy, Debug)]
+struct Curve {
+    weights: [f64; 3],
+    /// The greatest cost that succeeded, and the least that failed.
+    succeeded: f64,
+    failed: f64,
 }
 
-/// For each curve, the greatest cost that succeeded and the least that failed.
+impl Curve {
+    fn item_cost(&self, length: usize) -> f64 {
+        let ([flat, linear, square], length) = (self.weights, length as f64);
+        flat + length * (linear + length * square)
+    }
+
+    fn overlap(&self) -> f64 {
+        self.succeeded / self.failed
+    }
+}
+
 #[derive(Clone, Debug)]
-pub(super) struct Bracket([(f64, f64); CURVES]);
+pub(super) struct Bracket {
+    /// By rising overlap, so that those which stand come first.
+    curves: Vec<Curve>,
+    standing: usize,
+}
 
 /// What the standing curves say about items of one length.
 #[derive(Clone, Copy, Debug)]
@@ -41,44 +65,65 @@ pub(super) struct Sizes {
 
 impl Default for Bracket {
     fn default() -> Self {
-        Self([(0.0, f64::INFINITY); CURVES])
+        let open = |weights| Curve { weights, succeeded: 0.0, failed: f64::INFINITY };
+        Self { curves: WEIGHTS.map(open).into(), standing: CURVES }
     }
 }
 
 impl Bracket {
-    /// Adds an outcome. If it contradicts every curve then the limit has moved: the bracket starts
-    /// afresh from that outcome, and returns what it was.
-    pub(super) fn add(&mut self, batch: BatchShape, succeeded: bool) -> Option<Self> {
-        let mut narrowed = self.clone();
-        for ((fit, failed), item) in narrowed.0.iter_mut().zip(item_costs(batch.longest)) {
-            let cost = item * batch.size as f64;
-            if succeeded {
-                *fit = fit.max(cost);
-            } else {
-                *failed = failed.min(cost);
-            }
-        }
-        if narrowed.0.iter().any(|(fit, failed)| fit < failed) {
-            *self = narrowed;
-            return None;
-        }
-        let before = std::mem::take(self);
-        self.add(batch, succeeded);
-        Some(before)
+    pub(super) fn add_success(&mut self, batch: BatchShape) {
+        self.narrow(batch, |curve, cost| {
+            let is_news = cost > curve.succeeded;
+            curve.succeeded = curve.succeeded.max(cost);
+            is_news
+        });
+    }
+
+    pub(super) fn add_failure(&mut self, batch: BatchShape) {
+        self.narrow(batch, |curve, cost| {
+            let is_news = cost < curve.failed;
+            curve.failed = curve.failed.min(cost);
+            is_news
+        });
     }
 
     pub(super) fn forget_failures(&mut self) {
-        self.0.iter_mut().for_each(|(_, failed)| *failed = f64::INFINITY);
+        self.curves.iter_mut().for_each(|curve| curve.failed = f64::INFINITY);
+        self.standing = CURVES;
+    }
+
+    /// Whether no one limit explains the outcomes, even with noise.
+    pub(super) fn is_contradictory(&self) -> bool {
+        self.curves[0].overlap() > MOST_NOISE
+    }
+
+    fn is_noisy(&self) -> bool {
+        self.curves[0].overlap() >= 1.0
+    }
+
+    /// Gives `update` each curve with the batch's cost on it. It says whether that was news.
+    fn narrow(&mut self, batch: BatchShape, update: impl Fn(&mut Curve, f64) -> bool) {
+        let mut is_news = false;
+        for curve in &mut self.curves {
+            is_news |= update(curve, curve.item_cost(batch.longest) * batch.size as f64);
+        }
+        if is_news {
+            self.curves.sort_by(|a, b| a.overlap().total_cmp(&b.overlap()));
+            let most = if self.is_noisy() { self.curves[0].overlap() * TOLERANCE } else { 1.0 };
+            self.standing = self.curves.partition_point(|curve| curve.overlap() < most).max(1);
+        }
     }
 
     pub(super) fn sizes(&self, length: usize) -> Sizes {
         let mut sizes = Sizes { fits: f64::INFINITY, may_fail: f64::INFINITY, fails: 0.0 };
-        for (&(fit, failed), item) in self.0.iter().zip(item_costs(length)) {
-            if fit < failed {
-                sizes.fits = sizes.fits.min(fit / item);
-                sizes.may_fail = sizes.may_fail.min(failed / item);
-                sizes.fails = sizes.fails.max(failed / item);
-            }
+        for curve in &self.curves[..self.standing] {
+            let items = curve.item_cost(length).recip();
+            sizes.fits = sizes.fits.min(curve.succeeded * items);
+            sizes.may_fail = sizes.may_fail.min(curve.failed * items);
+            sizes.fails = sizes.fails.max(curve.failed * items);
+        }
+        if self.is_noisy() {
+            sizes.fits = sizes.may_fail * GUARD;
         }
         // Dividing a cost by its own factor must give back a whole size.
         Sizes { fits: sizes.fits * (1.0 + 1e-12), fails: sizes.fails * (1.0 - 1e-12), ..sizes }

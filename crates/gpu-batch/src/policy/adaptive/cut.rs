@@ -2,7 +2,7 @@
 
 use gpu_core::policy::{BatchShape, Items};
 
-use super::pace::Cost;
+use super::timings::Cost;
 
 /// The batch that would fit is divided into this many blocks, and cuts fall between blocks.
 const BLOCKS: usize = 24;

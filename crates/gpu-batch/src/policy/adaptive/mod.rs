@@ -11,6 +11,9 @@ mod fit;
 mod memory;
 mod pace;
 mod search;
+mod timings;
+
+use std::cell::Cell;
 
 use gpu_core::BatchPolicy;
 use gpu_core::classify::Class;
@@ -40,6 +43,8 @@ pub struct Adaptive {
     /// The last call, if it failed. Only the next reading can tell why.
     failure: Option<(BatchShape, Class)>,
     largest: usize,
+    /// The items that were left at the last decision.
+    remaining: Option<usize>,
 }
 
 impl Adaptive {
@@ -52,6 +57,7 @@ impl Adaptive {
             pace: Pace::default(),
             failure: None,
             largest: 0,
+            remaining: None,
         }
     }
 
@@ -85,8 +91,8 @@ impl Adaptive {
             None => (usize::MAX, ""),
         };
         let by_outcomes = self.search.bound(length, prospects).unwrap_or((first, "a first look"));
-        let bounds = [by_memory, by_outcomes, self.pace.bound(length)];
-        let (size, reason) = bounds.into_iter().min_by_key(|bound| bound.0).unwrap_or(by_memory);
+        let bounds = [by_memory, by_outcomes].into_iter().chain(self.pace.bound(length));
+        let (size, reason) = bounds.min_by_key(|bound| bound.0).unwrap_or(by_memory);
         (size.max(1), reason)
     }
 }
@@ -101,16 +107,24 @@ impl BatchPolicy for Adaptive {
     fn next(&mut self, ahead: &Items<'_>, room: Option<&Headroom>) -> Decision {
         self.catch_up(room);
         let cost = self.pace.cost();
-        let guided = self.memory.capacity(1).is_some();
-        let prospects = Prospects { cost, remaining: ahead.remaining, guided };
-        let capacity = |length| self.bound(length, &prospects).0;
+        self.remaining = ahead.remaining;
+        let prospects = Prospects { cost, remaining: ahead.remaining };
+        // Most questions are about the same length as the last.
+        let latest = Cell::new(None);
+        let bound = |length| {
+            let known = latest.get().filter(|&(asked, _)| asked == length);
+            let answer = known.unwrap_or_else(|| (length, self.bound(length, &prospects)));
+            latest.set(Some(answer));
+            answer.1
+        };
+        let capacity = |length| bound(length).0;
         let fitting = cut::longest_prefix(ahead.lengths, capacity);
         let size =
             cost.map_or(fitting.size, |cost| cut::cheapest(ahead, fitting.size, cost, capacity));
         if size < fitting.size {
             return Decision::run(size, "more items would cost more in padding than a call");
         }
-        Decision::run(size, self.bound(fitting.longest, &prospects).1)
+        Decision::run(size, bound(fitting.longest).1)
     }
 
     fn observe(&mut self, batch: &BatchShape, outcome: &Outcome) {
@@ -120,7 +134,7 @@ impl BatchPolicy for Adaptive {
         }
         self.largest = self.largest.max(batch.size);
         self.search.succeeded(*batch);
-        self.pace.observe(batch, outcome);
+        self.pace.observe(batch, outcome, self.remaining.map(|n| n.saturating_sub(batch.size)));
         if let Some(peak) = outcome.peak.filter(|&peak| peak > 0) {
             self.memory.observe(*batch, peak);
         }

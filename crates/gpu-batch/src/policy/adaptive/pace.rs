@@ -1,137 +1,172 @@
-//! How long calls take, and the size past which they get no faster.
-
-use std::collections::BTreeMap;
+//! The size past which batches get no faster, and the trials that find it and keep checking it.
 
 use gpu_core::policy::{BatchShape, Outcome};
 
-/// Throughput must improve by this factor over a large step for growth to go on.
-const LEAST_IMPROVEMENT: f64 = 1.01;
+use super::timings::{Band, Cost, Timing, Timings};
+
+/// Growth goes on while doubling raises the speed by this factor.
+const LEAST_IMPROVEMENT: f64 = 1.003;
+/// Speeds that differ by less than this factor do not show that one size is slower.
+const SLOWER: f64 = 1.03;
+/// The fastest size is not sought more finely than this, nor with more trials in a row.
+const FINEST_STEP: f64 = 1.2;
+const MOST_REFINEMENTS: u32 = 4;
+/// The odds given to a size being fast after all when it was slow once, and to one in a gap.
+const ODDS_OF_A_FLUKE: f64 = 0.08;
+const ODDS_IN_A_GAP: f64 = 0.4;
+/// Later trials come after at least this many calls, and waste at most this share of the time.
+const FIRST_RETRY: u64 = 16;
+const RETRY_SHARE: f64 = 0.01;
 /// A call that makes the pool move this share of its peak is thrashing, if the last one did too.
 const THRASHING: f64 = 0.25;
 /// Thrashing also stalls other streams, so such a call counts as this much slower than it was.
 const THRASHING_PENALTY: f64 = 2.0;
-const FIRST_RETRY: u32 = 2;
 
-/// A call's time in seconds, as a straight line in its padded size.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Cost {
-    pub(super) per_call: f64,
-    pub(super) per_unit: f64,
-}
-
-impl Cost {
-    /// For want of timings: only the number of calls counts.
-    pub(super) const EVEN: Self = Self { per_call: 1.0, per_unit: 0.0 };
-
-    pub(super) fn of(&self, padded: f64) -> f64 {
-        self.per_call + self.per_unit * padded
-    }
-
-    /// The share of a call that a larger batch could save.
-    pub(super) fn overhead(&self, padded: f64) -> f64 {
-        self.per_call / self.of(padded)
-    }
-}
-
-/// The recent calls whose padded sizes lie in one octave.
-#[derive(Clone, Copy, Debug)]
-struct Octave {
-    padded: f64,
-    seconds: f64,
-    largest: f64,
-}
-
-impl Octave {
-    fn throughput(&self) -> f64 {
-        self.padded / self.seconds
-    }
+/// The time for which one band has been the fastest.
+#[derive(Clone, Copy, Debug, Default)]
+struct Reign {
+    key: u32,
+    calls: u64,
+    refinements: u32,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Pace {
-    warmed_up: bool,
-    octaves: BTreeMap<u32, Octave>,
-    evicting_calls: u32,
-    /// The padded size that is not worth exceeding.
-    ceiling: Option<f64>,
-    /// A padded size to time once, in place of the ceiling.
-    trial: Option<f64>,
-    /// The fastest octave, and the number of calls for which it has been that.
-    reign: (u32, u32),
+    timings: Timings,
+    was_evicting: bool,
+    calls: u64,
+    reign: Reign,
+    calls_since_trial: u64,
+    cost: Option<Cost>,
+    /// The padded size that the next batch should not exceed, and why.
+    bound: Option<(f64, &'static str)>,
+}
+
+/// The fastest band, between the others.
+struct Standings<'a> {
+    smaller: &'a [Band],
+    best: &'a Band,
+    larger: &'a [Band],
+}
+
+impl<'a> Standings<'a> {
+    /// Of bands that are as fast as makes no difference, the smallest is the best.
+    fn of(bands: &'a [Band]) -> Option<Self> {
+        let top = bands.iter().map(|band| band.speed).reduce(f64::max)?;
+        let at = bands.iter().position(|band| band.speed * LEAST_IMPROVEMENT >= top)?;
+        Some(Self { smaller: &bands[..at], best: &bands[at], larger: &bands[at + 1..] })
+    }
+
+    fn slower(&self) -> Option<&'a Band> {
+        self.larger.iter().find(|band| band.speed * SLOWER < self.best.speed)
+    }
+
+    fn has_levelled(&self) -> bool {
+        self.larger.last().is_some_and(|band| band.timing.padded > 1.9 * self.best.timing.padded)
+    }
+
+    /// How many calls at the best size one call in `band` wastes.
+    fn waste(&self, band: &Band) -> f64 {
+        (band.timing.seconds - band.timing.padded / self.best.speed) / self.best.timing.seconds
+    }
+
+    /// Whether the slowdown may begin below the best size.
+    fn may_have_overshot(&self) -> bool {
+        let Timing { padded, seconds } = self.best.timing;
+        match Cost::through(self.smaller.iter().map(|band| band.timing)) {
+            // The oldest timing may be a cold one, which tilts the line and errs towards a trial.
+            Some(cost) => seconds > cost.of(padded) * SLOWER,
+            None => self.slower().is_some(),
+        }
+    }
 }
 
 impl Pace {
-    pub(super) fn observe(&mut self, batch: &BatchShape, outcome: &Outcome) {
-        // The first call also pays for loading and compiling.
-        if !std::mem::replace(&mut self.warmed_up, true) || outcome.elapsed.is_zero() {
+    /// Takes the time of a call that succeeded, which left `remaining` items.
+    pub(super) fn observe(
+        &mut self,
+        batch: &BatchShape,
+        outcome: &Outcome,
+        remaining: Option<usize>,
+    ) {
+        if outcome.elapsed.is_zero() {
             return;
         }
         let evicting = outcome.evicted as f64 > THRASHING * outcome.peak.unwrap_or(0) as f64;
-        self.evicting_calls = if evicting { self.evicting_calls.saturating_add(1) } else { 0 };
-        let penalty = if self.evicting_calls > 1 { THRASHING_PENALTY } else { 1.0 };
-        let (padded, seconds) = (batch.padded() as f64, outcome.elapsed.as_secs_f64() * penalty);
-        let first = Octave { padded, seconds, largest: padded };
-        let octave = self.octaves.entry(batch.padded().max(1).ilog2()).or_insert(first);
-        // Interruptions only ever add time, so a fast call is believed sooner than a slow one.
-        let weight = if first.throughput() > octave.throughput() { 0.75 } else { 0.25 };
-        octave.padded += (padded - octave.padded) * weight;
-        octave.seconds += (seconds - octave.seconds) * weight;
-        octave.largest = octave.largest.max(padded);
-        self.review();
+        let thrashing = std::mem::replace(&mut self.was_evicting, evicting) && evicting;
+        let seconds =
+            outcome.elapsed.as_secs_f64() * if thrashing { THRASHING_PENALTY } else { 1.0 };
+        self.timings.add(Timing { padded: batch.padded().max(1) as f64, seconds });
+        self.calls += 1;
+        self.review(remaining.map(|items| items as f64 * batch.longest as f64));
     }
 
-    /// Sets the ceiling at the fastest size, and times its neighbours ever more rarely.
-    fn review(&mut self) {
-        let by_speed = |a: &(&u32, &Octave), b: &(&u32, &Octave)| {
-            a.1.throughput().total_cmp(&b.1.throughput())
-        };
-        let Some((&key, best)) = self.octaves.iter().max_by(by_speed) else { return };
-        let at = |ratios: std::ops::Range<f64>| {
-            self.octaves
-                .values()
-                .filter(move |other| ratios.contains(&(other.padded / best.padded)))
-        };
-        let larger_is_slower = at(1.5..f64::INFINITY).next().is_some();
-        let has_levelled = at(0.0..0.3)
-            .any(|smaller| smaller.throughput() * LEAST_IMPROVEMENT > best.throughput());
-        self.ceiling = (larger_is_slower || has_levelled).then_some(best.largest);
+    fn review(&mut self, padded_left: Option<f64>) {
+        let Some(standings) = Standings::of(self.timings.bands()) else { return };
+        let (best, slower) = (standings.best, standings.slower());
+        let is_capped = slower.is_some() || standings.has_levelled();
+        let uncapped = if is_capped { 0 } else { standings.larger.len() };
+        self.cost = self.timings.cost(standings.smaller.len() + 1 + uncapped);
+        if self.reign.key != best.key {
+            self.reign = Reign { key: best.key, ..Reign::default() };
+        }
+        self.reign.calls += 1;
+        self.calls_since_trial += 1;
 
-        let calls = if self.reign.0 == key { self.reign.1.saturating_add(1) } else { 1 };
-        self.reign = (key, calls);
-        let is_due = calls >= FIRST_RETRY && calls.is_power_of_two();
-        let half_is_unknown = at(0.3..0.75).next().is_none() || self.evicting_calls > 1;
-        self.trial = match self.ceiling {
-            _ if !is_due => None,
-            _ if calls > FIRST_RETRY && half_is_unknown => Some(best.largest / 2.0),
-            Some(ceiling) if calls.ilog2() % 3 == 0 => Some(ceiling / 2.0),
-            Some(ceiling) => Some(ceiling * 2.0),
-            None => None,
+        let padded = best.timing.padded;
+        let calls_left = padded_left.map_or(100.0 + self.calls as f64, |left| left / padded);
+        let waste = slower.map_or(0.0, |band| standings.waste(band));
+        let retry_after = (waste / RETRY_SHARE) as u64;
+        let is_due =
+            self.calls_since_trial >= retry_after.max(FIRST_RETRY.max(self.reign.calls / 2));
+        self.bound = if let Some(trial) = self.refinement(&standings, calls_left) {
+            self.reign.refinements += 1;
+            self.calls_since_trial = 0;
+            Some(trial)
+        } else if is_capped && is_due && calls_left > retry_after as f64 / 4.0 {
+            self.calls_since_trial = 0;
+            let larger = slower.map_or(0.0, |band| band.timing.padded).max(2.0 * padded);
+            Some((larger, "seeing whether larger batches are faster now"))
+        } else {
+            is_capped.then_some((padded, "larger batches are no faster"))
         };
+    }
+
+    /// A size near the best that is worth timing now.
+    fn refinement(&self, standings: &Standings, calls_left: f64) -> Option<(f64, &'static str)> {
+        if self.reign.refinements >= MOST_REFINEMENTS {
+            return None;
+        }
+        let Timing { padded, seconds } = standings.best.timing;
+        // The calls saved by running the rest at `size`, if only the cost of a call changes.
+        let overhead = self.cost.map_or(0.5, |cost| cost.per_call / seconds);
+        let gain = |size: f64| calls_left * overhead * (1.0 - padded / size);
+        let middle = |other: f64| {
+            (other.max(padded) > FINEST_STEP * other.min(padded)).then(|| (other * padded).sqrt())
+        };
+        let slower = standings.slower();
+        // A new size often pays once for compiling or for fresh memory.
+        if let Some(band) = slower.filter(|band| band.calls == 1)
+            && gain(band.timing.padded) * ODDS_OF_A_FLUKE > standings.waste(band)
+        {
+            return Some((band.timing.padded, "timing a slow size again"));
+        }
+        let below = standings.smaller.last().map_or(padded / 4.0, |band| band.timing.padded);
+        let down = middle(below).filter(|&size| size >= 1.0 && standings.may_have_overshot());
+        let up = || {
+            let (next, waste) = (standings.larger.first()?, standings.waste(slower?));
+            middle(next.timing.padded).filter(|&size| gain(size) * ODDS_IN_A_GAP > waste / 4.0)
+        };
+        Some((down.or_else(up)?, "looking for the fastest size"))
     }
 
     /// The most items of `length` that are worth running at once.
-    pub(super) fn bound(&self, length: usize) -> (usize, &'static str) {
-        let items = |padded: f64| (padded / length as f64).ceil() as usize;
-        match (self.trial, self.ceiling) {
-            (Some(trial), _) => (items(trial), "timing another size"),
-            (None, Some(ceiling)) => (items(ceiling), "larger batches are no faster"),
-            (None, None) => (usize::MAX, ""),
-        }
+    pub(super) fn bound(&self, length: usize) -> Option<(usize, &'static str)> {
+        self.bound.map(|(padded, reason)| ((padded / length as f64).round() as usize, reason))
     }
 
-    /// The line through the timings with the least relative error, once two sizes are timed.
+    /// How time depends on size up to the fastest, once two sizes are timed.
     pub(super) fn cost(&self) -> Option<Cost> {
-        let ceiling = self.ceiling.unwrap_or(f64::INFINITY);
-        let timed = || self.octaves.values().filter(|octave| octave.padded <= ceiling);
-        timed().nth(1)?;
-        let mean = |value: &dyn Fn(&Octave) -> f64| {
-            let weighted = timed().map(|octave| (value(octave), octave.seconds.powi(-2)));
-            let (sum, weight) = weighted.fold((0.0, 0.0), |(s, t), (v, w)| (s + v * w, t + w));
-            sum / weight
-        };
-        let (padded, seconds) = (mean(&|octave| octave.padded), mean(&|octave| octave.seconds));
-        let covariance = mean(&|octave| (octave.padded - padded) * (octave.seconds - seconds));
-        let per_unit = (covariance / mean(&|octave| (octave.padded - padded).powi(2))).max(0.0);
-        Some(Cost { per_call: (seconds - per_unit * padded).max(seconds * 1e-3), per_unit })
+        self.cost
     }
 }

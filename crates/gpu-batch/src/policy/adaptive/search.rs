@@ -1,11 +1,15 @@
 //! The search for the limit by outcomes: grow, bisect while it pays, back off, and try again later.
 
+use std::mem;
+
 use gpu_core::policy::BatchShape;
 
 use super::bracket::{Bracket, Sizes};
-use super::pace::Cost;
+use super::timings::Cost;
 
 pub(super) const FASTEST_GROWTH: f64 = 8.0;
+/// A stride that may overshoot takes no more than this share of the items left.
+const LONGEST_STRIDE: f64 = 1.0 / 80.0;
 /// The first step back from a size that used to work. Most such failures are noise.
 const NUDGE: f64 = 0.95;
 /// How far past a size that failed to look, to see whether the limit has risen.
@@ -13,13 +17,13 @@ const REACH: f64 = 1.15;
 /// A probe must promise to save this share of the time, and this many times what it may cost.
 const LEAST_GAIN: f64 = 0.004;
 const LEAST_RETURN: f64 = 1.5;
+/// After this many failures, a probe must promise twice the gain.
+const DISCOURAGEMENT: f64 = 8.0;
 
 /// What decides whether a probe is worth its risk.
 pub(super) struct Prospects {
     pub(super) cost: Option<Cost>,
     pub(super) remaining: Option<usize>,
-    /// Whether readings will stop growth before it fails.
-    pub(super) guided: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -27,21 +31,31 @@ struct Knowledge {
     bracket: Bracket,
     /// The bracket from before the limit fell.
     former: Option<Bracket>,
+    /// The bracket from before the last call, if that failed at a size which should have fitted.
+    doubted: Option<Bracket>,
     /// Whether a failure may be fatal, so that none is risked.
     wary: bool,
-    /// Successes since the limit last moved, and since the last failure.
+    /// Successes and failures since the limit last moved.
     settled_for: u64,
+    failures: u64,
+    /// Successes since the last failure.
     calm_for: u64,
+}
+
+impl Knowledge {
+    /// Starts afresh because the limit has moved, and returns the old bracket.
+    fn restart(&mut self) -> Bracket {
+        (self.settled_for, self.failures) = (0, 0);
+        mem::take(&mut self.bracket)
+    }
 }
 
 /// A failed batch whose items have not all succeeded yet. One of them may be the cause.
 #[derive(Clone, Debug)]
 struct Episode {
     items: usize,
-    /// How many times the size had to fall below all that was known to fit.
-    retreats: u32,
-    /// How many of those came straight after a success, as when closing in on one item.
-    relapses: u32,
+    /// How many times the limit seemed to fall. Again and again, it is one item and not the limit.
+    falls: u32,
     before: Knowledge,
 }
 
@@ -56,20 +70,19 @@ impl Search {
         let known = &mut self.known;
         known.settled_for += 1;
         known.calm_for += 1;
-        if known.bracket.add(batch, true).is_some() {
-            known.settled_for = 0;
-        }
+        known.doubted = None;
         let is_back =
             |former: &mut Bracket| former.sizes(batch.longest).fits < (batch.size + 1) as f64;
         if let Some(former) = known.former.take_if(is_back) {
             known.bracket = former;
-            known.bracket.add(batch, true);
+        }
+        known.bracket.add_success(batch);
+        if known.bracket.is_contradictory() {
+            known.restart();
+            known.bracket.add_success(batch);
         }
         if let Some(episode) = &mut self.episode {
             episode.items = episode.items.saturating_sub(batch.size);
-            if episode.retreats == 1 {
-                episode.retreats = 0;
-            }
         }
         self.episode.take_if(|episode| episode.items == 0);
     }
@@ -78,21 +91,26 @@ impl Search {
         let known = &mut self.known;
         let episode = self.episode.get_or_insert_with(|| Episode {
             items: batch.size,
-            retreats: 0,
-            relapses: 0,
+            falls: 0,
             before: known.clone(),
         });
         episode.items = episode.items.min(batch.size);
-        if let Some(before) = known.bracket.add(batch, false) {
-            let fits = |bracket: &Bracket| bracket.sizes(batch.longest).fits;
+        let fits = |bracket: &Bracket| bracket.sizes(batch.longest).fits;
+        let (before, doubted) = (known.bracket.clone(), known.doubted.take());
+        let is_surprise = batch.size as f64 <= fits(&before);
+        let may_be_noise = doubted.is_none() && episode.falls == 0 && !may_be_fatal;
+        known.bracket.add_failure(batch);
+        if known.bracket.is_contradictory() || (is_surprise && !may_be_noise) {
+            let before = doubted.unwrap_or(before);
             let higher = known.former.take().filter(|former| fits(former) > fits(&before));
             known.former = higher.or(Some(before));
-            known.settled_for = 0;
-            episode.relapses += 1;
+            known.restart();
+            known.bracket.add_failure(batch);
+            episode.falls += 1;
+        } else if is_surprise {
+            known.doubted = Some(before);
         }
-        if known.bracket.sizes(batch.longest).fits == 0.0 {
-            episode.retreats += 1;
-        }
+        known.failures += 1;
         known.calm_for = 0;
         known.wary = may_be_fatal;
     }
@@ -119,36 +137,30 @@ impl Search {
         let sizes = self.known.bracket.sizes(length);
         let (size, reason) = match &self.episode {
             _ if sizes.fits == 0.0 && sizes.fails.is_infinite() => return None,
-            Some(Episode { retreats: 1, relapses: 1.., .. }) if !self.known.wary => {
+            _ if self.known.doubted.is_some() => {
                 (sizes.may_fail * NUDGE, "a size that worked has failed")
             }
-            Some(Episode { items, relapses: 3.., .. }) => (
-                (*items as f64 / 2.0).min(sizes.may_fail / 2.0),
-                "closing in on an item that fails",
-            ),
+            Some(Episode { items, falls: 3.., .. }) => {
+                ((*items as f64).min(sizes.may_fail) / 2.0, "closing in on an item that fails")
+            }
             _ if sizes.fits == 0.0 => (sizes.may_fail / 2.0, "backing off"),
-            Some(Episode { retreats: 2.., .. }) => (sizes.fits, "finishing a batch that failed"),
-            _ if sizes.fails.is_infinite() => self.grow(sizes, length, prospects),
+            Some(Episode { falls: 1.., .. }) => (sizes.fits, "finishing a batch that failed"),
+            _ if sizes.fails.is_infinite() => self.grow(sizes.fits, length, prospects),
             _ if self.known.wary => (sizes.fits, "host memory ran out above this"),
             _ => self.probe(sizes, length, prospects).unwrap_or((sizes.fits, "known to fit")),
         };
         Some((size as usize, reason))
     }
 
-    fn grow(&self, sizes: Sizes, length: usize, prospects: &Prospects) -> (f64, &'static str) {
-        // Long strides save calls, but an overshoot wastes work in proportion.
-        let overhead = prospects.cost.map_or(1.0, |cost| cost.overhead(sizes.fits * length as f64));
-        let factor = match overhead {
-            0.8.. => FASTEST_GROWTH,
-            0.4.. if prospects.guided => FASTEST_GROWTH,
-            0.4.. => 4.0,
-            _ if prospects.guided => 4.0,
-            _ => 2.0,
-        };
-        match self.former_size(length) {
-            Some(former) if former > sizes.fits => (former, "growing back"),
-            _ => ((sizes.fits * factor).max(1.0), "growing"),
+    fn grow(&self, fits: f64, length: usize, prospects: &Prospects) -> (f64, &'static str) {
+        if let Some(former) = self.former_size(length).filter(|&former| former > fits) {
+            return (former, "growing back");
         }
+        // Long strides save calls, but an overshoot wastes work in proportion. That is little
+        // while the work is small beside the job, or beside the cost of a call.
+        let by_job = prospects.remaining.map_or(4.0 * fits, |items| items as f64 * LONGEST_STRIDE);
+        let by_call = prospects.cost.map_or(0.0, |cost| 2.0 * cost.break_even() / length as f64);
+        (by_job.max(by_call).clamp(2.0 * fits, FASTEST_GROWTH * fits).max(1.0), "growing")
     }
 
     fn former_size(&self, length: usize) -> Option<f64> {
@@ -164,7 +176,7 @@ impl Search {
     ) -> Option<(f64, &'static str)> {
         let (fits, fails) = (sizes.fits.floor().max(1.0), sizes.fails.ceil());
         let cost = prospects.cost.unwrap_or(Cost::EVEN);
-        let Knowledge { settled_for, calm_for, .. } = self.known;
+        let Knowledge { settled_for, calm_for, failures, .. } = self.known;
         let calls_left = match prospects.remaining {
             Some(items) => items as f64 / fits,
             None => 100.0 + settled_for as f64,
@@ -172,11 +184,15 @@ impl Search {
         // What each call would save at `size`, and what failing at it would waste.
         let saving = |size: f64| cost.per_call * (1.0 - fits / size);
         let waste = |size: f64| cost.of(size * length as f64 / 2.0);
-        let matters = |size| saving(size) > LEAST_GAIN * cost.of(fits * length as f64);
+        let least_saving = LEAST_GAIN * cost.of(fits * length as f64);
 
         let middle =
             if fails > 3.0 * fits { (fits * fails).sqrt() } else { (fits + fails) / 2.0 }.floor();
-        if matters(middle) && calls_left * saving(middle) > LEAST_RETURN * waste(middle) {
+        // Failures fade, since a long job whose lengths drift must go on learning.
+        let setbacks = failures as f64 / (1.0 + calm_for as f64 / 32.0);
+        if saving(middle) > least_saving * (1.0 + (setbacks / DISCOURAGEMENT).powi(2))
+            && calls_left * saving(middle) > LEAST_RETURN * waste(middle)
+        {
             return Some((middle, "between a size that fits and one that failed"));
         }
         let beyond = (fails * REACH).floor();
@@ -184,12 +200,12 @@ impl Search {
             // This interval balances the probes' cost against that of noticing late.
             Some(former) => {
                 let balanced = (2.0 * settled_for as f64 * waste(beyond) / saving(former)).sqrt();
-                (former, balanced.max((settled_for - calm_for.min(settled_for)) as f64 / 4.0))
+                (former, balanced.max(settled_for.saturating_sub(calm_for) as f64 / 4.0))
             }
             None => (2.0 * fits, 32f64.max(0.7 * settled_for as f64)),
         };
         let is_due = calm_for as f64 >= interval.max(4.0);
-        (is_due && matters(hope) && calls_left * saving(hope) > 4.0 * waste(beyond))
+        (is_due && saving(hope) > least_saving && calls_left * saving(hope) > 4.0 * waste(beyond))
             .then_some((beyond, "seeing whether the limit has risen"))
     }
 }
