@@ -25,13 +25,12 @@ pub(crate) fn read(mut input: impl BufRead) -> Result<Trace> {
         if limited.read_until(b'\n', &mut line).map_err(unreadable)? == 0 {
             break;
         }
+        let text = String::from_utf8_lossy(&line);
+        let text = text.trim_start_matches('\u{feff}').trim_matches(is_padding);
         let parsed = match line.len() {
+            _ if text.contains('\r') => Err(bad("lines end in CR alone: save with LF or CRLF")),
             LONGEST_LINE => Err(bad("the line is longer than 64 KiB")),
-            _ => parser.line(
-                String::from_utf8_lossy(&line)
-                    .trim_start_matches('\u{feff}')
-                    .trim_matches(is_padding),
-            ),
+            _ => parser.line(text),
         };
         parsed.map_err(|cause| bad(format!("line {number}: {cause}")))?;
     }

@@ -47,11 +47,13 @@ pub(super) fn find(trace: &Trace, events: &[Event]) -> Vec<usize> {
         (clock.is_wound, is_freeing) = (!is_free, is_free);
     }
 
+    // Where events have stacks, those without come from the backward pass.
+    let has_stacks = clocks.iter().any(|(key, clock)| key.0 != UNKNOWN && clock.ticks.len() > 1);
     let candidates = clocks.into_iter().filter_map(|((stack, _), clock)| {
         let ticks = without_bursts(clock.ticks);
         let span = ticks.last()?.turn - ticks.first()?.turn;
         let is_inner = match stack {
-            UNKNOWN => !trace.stacks.is_empty(),
+            UNKNOWN => has_stacks,
             _ => trace.stacks.get(stack).depth == Depth::Inner,
         };
         (ticks.len() >= FEWEST_TICKS && span * 2 >= turn).then_some((is_inner, ticks))

@@ -1,0 +1,82 @@
+use std::io::Write;
+
+use flate2::write::GzEncoder;
+use gpu_trace::Replay;
+
+use crate::{assert_refused, explain, trace};
+
+const CLEAN: &str = "# made by hand\nop,id,bytes,stream\nalloc,a,1000,0\nalloc,b,24,7\nuse,a,,7\n\
+    # a remark\nfree,a,,\nsync,,,7\nalloc,a,5,0\nsync,,,\n";
+
+fn gzip(text: &str) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Default::default());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[test]
+fn a_trace_reads_the_same_however_it_was_saved() {
+    let quoted = CLEAN.lines().map(|line| format!("\"{}\"\n", line.replace(',', "\",\"")));
+    let reordered = CLEAN.lines().filter_map(|line| line.split_once(','));
+    let texts = [
+        CLEAN.to_owned(),
+        format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")),
+        CLEAN.replace('\n', "\n\n,,,\n"),
+        CLEAN.replace(',', ";"),
+        CLEAN.replace(',', "\t"),
+        CLEAN.replace(',', " , ").to_uppercase(),
+        CLEAN.trim_end().to_owned(),
+        quoted.collect(),
+        reordered.map(|(op, rest)| format!("{rest},extra,{op}\n")).collect(),
+    ];
+    let members = [gzip(&CLEAN[..40]), gzip(&CLEAN[40..])].concat();
+    for file in texts.map(String::into_bytes).into_iter().chain([gzip(CLEAN), members]) {
+        let replay = Replay::new(&trace(&file));
+        let figures = (replay.ops(), replay.allocs(), replay.streams(), replay.peak_live());
+        assert_eq!(figures, (7, 3, 2, 1024), "{}", String::from_utf8_lossy(&file));
+    }
+}
+
+#[test]
+fn a_malformed_row_gets_its_line_and_cause() {
+    let long = "x".repeat(70_000);
+    for (row, cause) in [
+        ("alloc,b,1,0", "id \"b\" is already live"),
+        ("free,c,,", "id \"c\" is not live"),
+        ("use,b,,", "missing stream"),
+        ("alloc,,1,0", "missing id"),
+        ("alloc,c,1.5,0", "expected a whole number of bytes"),
+        ("alloc,c,17592186044417,0", "expected a whole number of bytes up to 2^44"),
+        ("alloc,c,1", "expected 4 fields, found 3"),
+        ("grow,b,1,0", "unknown op \"grow\""),
+        (&long, "the line is longer than 64 KiB"),
+    ] {
+        assert_refused(format!("{CLEAN}{row}\n"), &format!("line 11: {cause}"));
+    }
+}
+
+#[test]
+fn a_file_that_is_no_trace_is_named() {
+    assert_refused("alloc,a,1,0\n", "line 1: expected the header");
+    assert_refused(CLEAN.replace('\n', "\r"), "lines end in CR alone");
+    assert_refused("op,id,bytes,stream\n", "no allocations");
+    assert_refused("# gpu-headroom trace 2\n", "in format \"2\", and this version reads format 1");
+    assert_refused("{\"segments\": []}", "JSON");
+    assert_refused(&gzip(CLEAN)[..40], "truncated");
+    assert_refused(format!("{CLEAN}alloc,c,17592186044416,0\n"), "more than 16 TiB");
+}
+
+#[test]
+fn a_plain_trace_is_explained_with_our_pools_reserve() {
+    let explanation = explain(CLEAN);
+    let reserved = Replay::new(&trace(CLEAN)).unlimited().unwrap().peak_reserved;
+    assert_eq!((explanation.peak_live_bytes, explanation.end_live_bytes), (1024, 29));
+    assert_eq!(explanation.peak_reserved_bytes, reserved);
+}
+
+#[test]
+fn a_later_versions_notes_are_skipped() {
+    let file = "# gpu-headroom trace 1\nop,id,bytes,stream\n#@colour,red\n#@site,0,9,a,b.rs\n\
+        #@at,0,4096,more\nalloc,0,10,0\n";
+    assert_eq!(explain(file).lines[0].source.to_string(), "a,b.rs:9");
+}

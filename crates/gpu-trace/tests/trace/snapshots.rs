@@ -1,0 +1,124 @@
+use gpu_trace::{Explanation, Replay, Trace};
+use serde_json::{Value, json};
+
+use crate::torch::{Torch, at, frame, pickle};
+use crate::{GIB, MIB, assert_refused, assert_says, explain, trace, words};
+
+fn figures(e: &Explanation) -> [[u64; 3]; 2] {
+    let live = [e.start_live_bytes, e.peak_live_bytes, e.end_live_bytes];
+    let reserved = [e.start_reserved_bytes, e.peak_reserved_bytes, e.end_reserved_bytes];
+    [live, reserved].map(|figures| figures.map(|bytes| bytes / MIB))
+}
+
+#[test]
+fn a_recording_from_mid_run_counts_what_was_there_before() {
+    let mut torch = Torch::default();
+    torch.alloc(100 * MIB, at(1));
+    let earlier = torch.alloc(30 * MIB, at(2));
+    torch.events.clear();
+    let block = torch.alloc(50 * MIB, at(3));
+    torch.free(earlier);
+    torch.reserve(70 * MIB);
+    torch.free(block);
+
+    let explanation = torch.explain();
+    assert_eq!(figures(&explanation), [[130, 180, 100], [130, 220, 170]]);
+    let held = explanation.lines.iter().map(|l| (l.source.to_string(), l.at_peak_bytes / MIB));
+    let expected = [
+        ("train.py:1 in main", 100),
+        ("train.py:3 in main", 50),
+        ("(allocated before the recording)", 30),
+    ];
+    assert_eq!(held.collect::<Vec<_>>(), expected.map(|(line, mib)| (line.to_owned(), mib)));
+    let replay = Replay::new(&trace(torch.dump()));
+    assert_eq!((replay.ops(), replay.peak_live()), (5, 180 * MIB));
+}
+
+#[test]
+fn expandable_segments_grow_and_shrink() {
+    let event = |action, at: u64, size: u64| json!({ "action": action, "addr": at * MIB, "size": size * MIB, "stream": u64::MAX, "new": [1.5, null] });
+    let explanation = explain(pickle(&json!({
+        "segments": [{ "address": 0, "total_size": 20 * MIB, "stream": -1, "blocks": [] }],
+        "device_traces": [[
+            event("segment_map", 0, 20), event("segment_map", 20, 40), event("alloc", 0, 50),
+            event("free_requested", 0, 50), event("free_completed", 0, 50),
+            event("segment_unmap", 20, 40), event("a_later_version", 0, 9),
+        ]],
+        "allocator_settings": { "expandable_segments": true },
+    })));
+    assert_eq!((figures(&explanation), explanation.streams), ([[0, 50, 0], [0, 60, 20]], 1));
+    let page = explanation.to_html("").unwrap();
+    assert_says(&page, "(1 in all)");
+    assert_says(&page, "10.0 MiB on stream 0: idle");
+}
+
+#[test]
+fn without_history_the_segments_of_the_older_layout_still_tell_something() {
+    let history = json!([{ "addr": 4096, "real_size": 3 * MIB, "frames": at(7) }]);
+    let segments = json!([{ "address": 4096, "total_size": 20 * MIB, "blocks": [
+        { "size": 12 * MIB, "requested_size": 99, "state": "inactive" },
+        { "size": 4 * MIB, "state": "active_allocated", "history": history },
+        { "size": 4 * MIB, "state": "inactive" },
+    ]}]);
+    let marker = json!([[{ "action": "snapshot" }]]);
+    for snapshot in [json!({ "segments": segments, "device_traces": marker }), segments] {
+        let explanation = explain(pickle(&snapshot));
+        assert_eq!(figures(&explanation), [[3; 3], [20; 3]]);
+        for phrase in ["no history", "_record_memory_history", "at most 12.0 MiB", "train.py:7"] {
+            assert_says(words(&explanation), phrase);
+        }
+    }
+}
+
+#[test]
+fn each_device_in_use_has_its_own_figures() {
+    let [mut first, mut failing] = [Torch::default(), Torch::default()];
+    first.alloc(MIB, at(1));
+    failing.alloc(2 * MIB, at(1));
+    failing.oom(GIB, 0, at(2));
+    let file = pickle(&json!({
+        "segments": ([first.segments(0), failing.segments(3)].concat()),
+        "device_traces": [first.events, [], [{ "action": "snapshot" }], failing.events],
+    }));
+    let choose = |device| Trace::choose(gpu_trace::read(&file[..]).unwrap(), device);
+    let peak = |device| Explanation::new(&choose(device).unwrap()).unwrap().peak_live_bytes / MIB;
+    assert_eq!([Some(0), Some(3), None].map(peak), [1, 2, 2]);
+    assert_says(choose(Some(2)).unwrap_err(), "device 2 is not in the file, which has 0, 3");
+}
+
+#[test]
+fn a_block_is_charged_to_the_innermost_line_of_the_users_own() {
+    let charged = |frames: &[&Value]| {
+        let mut torch = Torch::default();
+        torch.alloc(MIB, json!(frames));
+        torch.explain().lines[0].source.to_string()
+    };
+    let native = frame("CUDACachingAllocator.cpp", 0, "malloc");
+    let library = frame(r"C:\env\Lib\site-packages\torch\functional.py", 2, "einsum");
+    let [inner, outer] = [frame("model.py", 3, "forward"), frame("train.py", 4, "main")];
+    let engine = frame("??", 0, "torch::autograd::Engine::thread_main()");
+    assert_eq!(charged(&[&native, &library, &inner, &outer]), "model.py:3 in forward");
+    assert_says(charged(&[&native, &library]), "functional.py:2 in einsum");
+    assert_eq!(charged(&[&native, &engine]), "(backward pass)");
+    assert_eq!(charged(&[]), "(no stack recorded)");
+}
+
+#[test]
+fn names_stay_text() {
+    let mut torch = Torch::default();
+    torch.alloc(MIB, json!([frame("<b>\"é.py", 1, "\x1b[2J\n</script>")]));
+    let explanation = torch.explain();
+    assert_says(&explanation, "<b>\"é.py:1 in \u{fffd}[2J\u{fffd}</script>");
+    let page = explanation.to_html("<u>").unwrap();
+    assert_says(&page, "&lt;b&gt;&quot;é.py");
+    assert!(!page.contains("<u>") && page.matches("</script>").count() == 1);
+}
+
+#[test]
+fn a_malformed_snapshot_names_the_place() {
+    let with = |event| pickle(&json!({ "segments": [], "device_traces": [[], [event]] }));
+    assert_refused(with(json!({ "action": "alloc", "size": 1 })), "event 0 of device 1: \"addr\"");
+    assert_refused(with(json!({ "action": "alloc", "addr": 0, "size": -1 })), "\"size\" is not");
+    assert_refused(pickle(&json!({ "weights": [] })), "not a memory snapshot");
+    assert_refused(pickle(&json!({ "segments": [] })), "no segments and no history");
+}
