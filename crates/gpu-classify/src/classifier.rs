@@ -18,13 +18,14 @@ use crate::reader::UNRECOGNISED;
 use crate::rulebook::{Builder, Origin, Rulebook};
 use crate::typed::{self, CodeTable};
 
-const NEUTRAL_RULES: [&str; 6] = [
+const NEUTRAL_RULES: [&str; 7] = [
     include_str!("rules/words.toml"),
     include_str!("rules/sizes.toml"),
     include_str!("rules/memory.toml"),
     include_str!("rules/suspected.toml"),
     include_str!("rules/limits.toml"),
     include_str!("rules/faults.toml"),
+    include_str!("rules/portable.toml"),
 ];
 /// Names users' rules files, separated as in `PATH`.
 const RULES_VARIABLE: &str = "HEADROOM_RULES";

@@ -31,6 +31,8 @@ pub(crate) enum Tone {
 pub(crate) struct Finding {
     pub(crate) rule: usize,
     pub(crate) class: Class,
+    /// Whether it is the host's memory only because nothing has named a device yet.
+    pub(crate) unplaced: bool,
     pub(crate) weight: Weight,
     pub(crate) tone: Tone,
     pub(crate) rank: Option<u32>,
@@ -126,8 +128,11 @@ impl Ranking {
     }
 
     /// Sees every line, before it is offered or passed.
-    pub(crate) fn follow(&mut self, line: &[u8]) {
+    pub(crate) fn follow(&mut self, line: &[u8], names_device: bool) {
         if let Some(kept) = self.current.as_mut().filter(|kept| kept.wanted > 0) {
+            if kept.finding.unplaced && names_device {
+                kept.finding.class = Class::DeviceOom;
+            }
             kept.wanted -= 1;
             kept.text.push(b'\n');
             kept.text.extend_from_slice(line);

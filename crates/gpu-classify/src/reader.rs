@@ -101,16 +101,20 @@ impl Reader {
         // A traceback quotes source code, indented under the name of its frame.
         let quoted = std::mem::replace(&mut self.frame, frame)
             .is_some_and(|column| line.get(column..column + 2) == Some(b"  "));
-        self.ranking.follow(line);
+        self.ranking.follow(line, self.on_line(DEVICE));
         if quoted {
             return;
         }
         match self.best_rule(book) {
             Some((index, marker)) => {
-                let (class, weight) = self.class_and_weight(&book.rules[index], marker);
+                let rule = &book.rules[index];
+                let (class, weight) = self.class_and_weight(rule, marker);
                 let finding = Finding {
                     rule: index,
                     class,
+                    unplaced: rule.class.is_none()
+                        && class == Class::HostOom
+                        && !self.on_line(HOST),
                     weight,
                     tone: self.tone(line, marker),
                     rank: rank_at.and_then(|at| leading_number(&line[at..])),

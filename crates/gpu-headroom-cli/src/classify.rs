@@ -2,20 +2,22 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, IsTerminal, Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::bufread::MultiGzDecoder;
 use gpu_headroom::{Classifier, Failure, Verdict, display_size};
 use serde::{Deserialize, Serialize};
 
 /// The longest line of `--jsonl`, which has to be held whole.
 const MAX_RECORD: u64 = 16 << 20;
+const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 
 /// Tell what a failure means, and whether a smaller batch can help
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A log or an error message [default: stdin]
+    /// A log or an error message, plain or gzipped [default: stdin]
     file: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
@@ -31,8 +33,9 @@ pub(crate) struct Args {
 #[derive(Deserialize)]
 #[serde(expecting = "an object with a `text`")]
 struct Record {
-    #[serde(alias = "Text", alias = "TEXT")]
-    text: String,
+    /// Bytes, since Python writes a log's stray ones as lone surrogates, which a string refuses.
+    #[serde(alias = "Text", alias = "TEXT", with = "serde_bytes")]
+    text: Vec<u8>,
     id: Option<serde_json::Value>,
 }
 
@@ -109,20 +112,18 @@ pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
     let classifier =
         args.rules.iter().try_fold(Classifier::for_program(), Classifier::with_rules_file)?;
     let path = args.file.filter(|path| path != "-");
-    let name = path.as_ref().map_or("stdin".into(), |path| path.display().to_string());
-    let input: Box<dyn Read> = match path {
-        Some(path) => Box::new(File::open(path).with_context(|| format!("cannot read {name}"))?),
-        None if io::stdin().is_terminal() => bail!("name a log file, or pipe one in"),
-        None => Box::new(io::stdin()),
-    };
-    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
-    let mut text = BufReader::with_capacity(128 << 10, text);
+    ensure!(path.is_some() || !io::stdin().is_terminal(), "name a log file, or pipe one in");
+    let unreadable =
+        || format!("cannot read {}", path.as_deref().unwrap_or("stdin".as_ref()).display());
+    let mut input = open(path.as_deref()).with_context(unreadable)?;
     let out = &mut io::stdout().lock();
     if args.jsonl {
-        classify_records(&classifier, text, out).with_context(|| format!("cannot read {name}"))?;
+        classify_records(&classifier, input, out).with_context(unreadable)?;
         return Ok(0);
     }
-    let verdict = scan(&classifier, &mut text).with_context(|| format!("cannot read {name}"))?;
+    let mut scanner = classifier.scanner();
+    io::copy(&mut input, &mut scanner).with_context(unreadable)?;
+    let verdict = scanner.verdict(None);
     let report = Report::from(&verdict);
     if args.json {
         report.print_json(out)?;
@@ -132,10 +133,20 @@ pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
     Ok(0)
 }
 
-fn scan(classifier: &Classifier, log: &mut impl BufRead) -> anyhow::Result<Verdict> {
-    let mut scanner = classifier.scanner();
-    io::copy(log, &mut scanner)?;
-    Ok(scanner.verdict(None))
+/// The text of the file at `path`, or of stdin.
+fn open(path: Option<&Path>) -> io::Result<BufReader<impl Read + use<>>> {
+    let source: Box<dyn Read> = match path {
+        Some(path) => Box::new(File::open(path)?),
+        None => Box::new(io::stdin()),
+    };
+    let mut source = BufReader::new(source);
+    let bytes: Box<dyn Read> = if source.fill_buf()?.starts_with(GZIP_MAGIC) {
+        Box::new(MultiGzDecoder::new(source))
+    } else {
+        Box::new(source)
+    };
+    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+    Ok(BufReader::with_capacity(128 << 10, text))
 }
 
 fn classify_records(
@@ -158,9 +169,9 @@ fn classify_records(
         if line.trim_ascii().is_empty() {
             continue;
         }
-        let Record { text, id } = serde_json::from_str(&String::from_utf8_lossy(&line))
+        let Record { text, id } = serde_json::from_slice(&line)
             .with_context(|| format!("line {number} is not a JSON object with a `text`"))?;
-        let verdict = classifier.verdict(&Failure::default().with_stderr(text.as_bytes()));
+        let verdict = classifier.verdict(&Failure::default().with_stderr(&text));
         Report { id, ..Report::from(&verdict) }.print_json(out)?;
     }
     Ok(())

@@ -21,7 +21,9 @@ enum Command {
     Replay(replay::Args),
     Explain(explain::Args),
     /// Print the script that completes this program's arguments in a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Runs the program with `arguments`, its own name first, and returns the exit status.
