@@ -40,8 +40,9 @@ pub struct Options {
     /// How long to wait for memory when nothing fits. By default a minute, or a second where the
     /// readings show that no other process holds any of it.
     pub patience: Option<Duration>,
-    /// The most items that wait to run, which also bounds a batch. Twice this and the sorting window
-    /// bounds those between the source and their delivery. By default 65,536, or 1,048,576 if the total is known.
+    /// The most items that wait to run, which also bounds a batch. By default 65,536, or 1,048,576
+    /// if the total is known. The job holds at most twice the sum of this and the sorting window,
+    /// counting the results that wait for their turn.
     pub look_ahead: Option<usize>,
 }
 

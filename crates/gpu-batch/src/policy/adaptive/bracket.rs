@@ -16,7 +16,7 @@ const MOST_NOISE: f64 = 1.12;
 /// Under noise, a curve stands while its overlap is within this factor of the least.
 const TOLERANCE: f64 = 1.02;
 /// Under noise, this share of the least cost that failed is taken to fit.
-const GUARD: f64 = 0.97;
+const GUARD: f64 = 0.98;
 
 /// The weights of 1, L and L² in the cost of an item of length L.
 static WEIGHTS: LazyLock<[[f64; 3]; CURVES]> = LazyLock::new(|| {
@@ -97,7 +97,8 @@ impl Bracket {
         self.curves[0].overlap() > MOST_NOISE
     }
 
-    fn is_noisy(&self) -> bool {
+    /// Whether a batch has failed that cost no more than one which succeeded.
+    pub(super) fn is_noisy(&self) -> bool {
         self.curves[0].overlap() >= 1.0
     }
 

@@ -28,6 +28,7 @@ pub(super) struct Memory {
     /// What the next call can count on.
     available: Option<f64>,
     fatal: bool,
+    has_failed: bool,
 }
 
 impl Memory {
@@ -50,6 +51,10 @@ impl Memory {
         if self.formulas.is_empty() || !self.formulas.iter().all(|formula| formula.expects(&new)) {
             self.formulas = fit::formulas(&self.samples);
         }
+    }
+
+    pub(super) fn note_failure(&mut self) {
+        self.has_failed = true;
     }
 
     /// Takes a reading of the bytes `available`, and whether passing them may be `fatal`.
@@ -81,6 +86,10 @@ impl Memory {
         let needs_second_size = self.samples.iter().all(|old| old.batch.size == latest.batch.size)
             && length <= latest.batch.longest
             && latest.peak * if self.fatal { 2.0 } else { 1.0 } < available * (1.0 - MARGIN);
-        Some(if needs_second_size { size.max(latest.batch.size.saturating_mul(2)) } else { size })
+        Some(match latest.batch.size {
+            _ if !needs_second_size => size,
+            only @ 2.. if self.has_failed && size <= only => only / 2,
+            only => size.max(only.saturating_mul(2)),
+        })
     }
 }

@@ -34,6 +34,22 @@ const BLIND_HOST_SIZE: usize = 256;
 ///
 /// It needs no starting guess. With readings it learns memory against size and length, and reaches
 /// the limit in a few calls without failing. Without them it searches by outcomes alone.
+///
+/// ```
+/// use gpu_batch::Adaptive;
+/// use gpu_core::BatchPolicy;
+/// use gpu_core::policy::{Action, BatchShape, Headroom, Items, Outcome};
+///
+/// let (mut policy, room, mut size) = (Adaptive::new(), Headroom::new(1000 << 20), 0);
+/// for _ in 0..8 {
+///     let ahead = Items::new(&[1; 4096], 1, None);
+///     let Action::Run(next) = policy.next(&ahead, Some(&room)).action else { unreachable!() };
+///     size = next;
+///     let peak = (size as u64) << 20; // each item takes 1 MiB
+///     policy.observe(&BatchShape::new(size, 1), &Outcome::default().with_peak(Some(peak)));
+/// }
+/// assert!((950..=1000).contains(&size));
+/// ```
 #[derive(Clone, Debug)]
 pub struct Adaptive {
     on_host: bool,
@@ -79,6 +95,7 @@ impl Adaptive {
         {
             let in_host_memory = class == Class::HostOom && !(self.on_host && protected);
             self.search.failed(batch, fatal || in_host_memory);
+            self.memory.note_failure();
         }
     }
 

@@ -40,6 +40,8 @@ struct Knowledge {
     failures: u64,
     /// Successes since the last failure.
     calm_for: u64,
+    /// The size of the last failure, and how many before it in a row had that size too.
+    last_failed: (usize, u32),
 }
 
 impl Knowledge {
@@ -112,6 +114,8 @@ impl Search {
         }
         known.failures += 1;
         known.calm_for = 0;
+        let (size, repeats) = known.last_failed;
+        known.last_failed = (batch.size, if size == batch.size { repeats + 1 } else { 0 });
         known.wary = may_be_fatal;
     }
 
@@ -176,7 +180,7 @@ impl Search {
     ) -> Option<(f64, &'static str)> {
         let (fits, fails) = (sizes.fits.floor().max(1.0), sizes.fails.ceil());
         let cost = prospects.cost.unwrap_or(Cost::EVEN);
-        let Knowledge { settled_for, calm_for, failures, .. } = self.known;
+        let Knowledge { settled_for, calm_for, failures, last_failed, .. } = self.known;
         let calls_left = match prospects.remaining {
             Some(items) => items as f64 / fits,
             None => 100.0 + settled_for as f64,
@@ -190,12 +194,17 @@ impl Search {
             if fails > 3.0 * fits { (fits * fails).sqrt() } else { (fits + fails) / 2.0 }.floor();
         // Failures fade, since a long job whose lengths drift must go on learning.
         let setbacks = failures as f64 / (1.0 + calm_for as f64 / 32.0);
-        if saving(middle) > least_saving * (1.0 + (setbacks / DISCOURAGEMENT).powi(2))
+        // Each slightly shorter item gives new hope for a size that has just failed.
+        let is_too_soon = middle as usize == last_failed.0 && calm_for < 2 << last_failed.1.min(4);
+        // Under noise, a success between the two would prove nothing.
+        if !self.known.bracket.is_noisy()
+            && !is_too_soon
+            && saving(middle) > least_saving * (1.0 + (setbacks / DISCOURAGEMENT).powi(2))
             && calls_left * saving(middle) > LEAST_RETURN * waste(middle)
         {
             return Some((middle, "between a size that fits and one that failed"));
         }
-        let beyond = (fails * REACH).floor();
+        let beyond = (fails * REACH).ceil();
         let (hope, interval) = match self.former_size(length).filter(|&former| former > beyond) {
             // This interval balances the probes' cost against that of noticing late.
             Some(former) => {
