@@ -26,6 +26,8 @@ pub(crate) struct Phrase {
     wide: Option<String>,
     /// How many numbers it has, so that `507015` does not match `50.7015`.
     numbers: usize,
+    /// Whether one of them is negative, so that `exit code -9` does not match `exit code 9`.
+    negative: bool,
     before: Edge,
     after: Edge,
 }
@@ -51,16 +53,26 @@ impl Phrase {
         };
         let (before, after) = (edge(text.bytes().next()), edge(text.bytes().next_back()));
         let wide = (!letters.is_ascii()).then_some(letters);
-        Ok(Self { key, wide, numbers: count_numbers(text.as_bytes()), before, after })
+        Ok(Self {
+            key,
+            wide,
+            numbers: count_numbers(text.as_bytes()),
+            negative: has_negative(text.as_bytes()),
+            before,
+            after,
+        })
     }
 
-    /// Where the phrase starts, given that its key ends at `end`, if its edges fit.
-    pub(crate) fn confirm(&self, automaton: &Automaton, line: &[u8], end: usize) -> Option<usize> {
-        let end = end
-            + line[end..]
-                .iter()
-                .take_while(|&&byte| self.wide.is_some() && continues_letter(byte))
-                .count();
+    /// Where the phrase starts, given that its key ends at `end`, if it is really there.
+    pub(crate) fn confirm(
+        &self,
+        automaton: &Automaton,
+        line: &[u8],
+        mut end: usize,
+    ) -> Option<usize> {
+        if self.wide.is_some() {
+            end += line[end..].iter().take_while(|&&byte| continues_letter(byte)).count();
+        }
         if !self.after.fits(is_boundary(line, end), line[end..].iter()) {
             return None;
         }
@@ -70,13 +82,15 @@ impl Phrase {
             start -= 1;
             missing -= usize::from(!automaton.skips(line[start]));
         }
-        let fits = self.before.fits(is_boundary(line, start), line[..start].iter().rev())
-            && (self.numbers == 0 || self.numbers == count_numbers(&line[start..end]))
-            && self
-                .wide
-                .as_ref()
-                .is_none_or(|wide| *wide == fold(&String::from_utf8_lossy(&line[start..end])));
-        fits.then_some(start)
+        let fits = self.before.fits(is_boundary(line, start), line[..start].iter().rev());
+        (fits && self.is_spelled(&line[start..end])).then_some(start)
+    }
+
+    /// Whether `text`, which has the key, also has what the key leaves out.
+    fn is_spelled(&self, text: &[u8]) -> bool {
+        (self.numbers == 0 || self.numbers == count_numbers(text))
+            && (!self.negative || has_negative(text))
+            && self.wide.as_ref().is_none_or(|wide| *wide == fold(&String::from_utf8_lossy(text)))
     }
 }
 
@@ -99,6 +113,10 @@ impl Edge {
 /// Whether `byte` is one of those after the first in a character of UTF-8.
 fn continues_letter(byte: u8) -> bool {
     matches!(byte, 0x80..0xc0)
+}
+
+fn has_negative(text: &[u8]) -> bool {
+    text.windows(3).any(|w| matches!(w, [b' ' | b':' | b'=' | b'(' | b'[', b'-', b'0'..=b'9']))
 }
 
 fn count_numbers(text: &[u8]) -> usize {

@@ -75,6 +75,7 @@ fn a_status_speaks_only_when_the_log_does_not() {
         ("", ExitStatus::from_raw(137 << 8), Class::SuspectedOom),
         ("", aborted, Class::Other),
         ("", failed, Class::Other),
+        ("", ExitStatus::from_raw(9 << 8), Class::Other),
         ("  what():  std::bad_alloc", aborted, Class::HostOom),
         (OOM, killed, Class::DeviceOom),
         ("GPU out of memory, retrying with 8 items", failed, Class::Other),
