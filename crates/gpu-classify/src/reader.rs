@@ -9,8 +9,8 @@ use crate::format::Weight;
 use crate::lines::Page;
 use crate::ranking::{Finding, Ranking, Tone};
 use crate::rulebook::{
-    DEVICE, DOUBT, FAILURE, FRAME, HEDGE, HOST, INFO, List, PROGRESS, RANK, RECOVERY, Rule,
-    Rulebook, SEVERE, Vendor, WARNING,
+    DEVICE, DOUBT, FAILURE, FRAME, HEDGE, HOST, INFO, List, MENTION, PROGRESS, RANK, RECOVERY,
+    Rule, Rulebook, SEVERE, Vendor, WARNING,
 };
 use crate::sizes::Sizes;
 
@@ -51,6 +51,7 @@ struct Buffers {
 struct Marker {
     entry: usize,
     start: usize,
+    end: usize,
     doubted: bool,
     warned: bool,
     informed: bool,
@@ -140,16 +141,18 @@ impl Reader {
     ) -> Option<usize> {
         self.markers.clear();
         let (mut hedge_end, mut doubt_end, mut rank_at) = (None, None, None);
-        let (mut warned, mut informed) = (false, false);
+        let (mut warned, mut informed, mut mention_end) = (false, false, 0);
         let keys_at =
             |at: usize| book.automaton.keys(states[at]).iter().map(move |&key| (key, at + 1));
         for (index, end) in ends.flat_map(keys_at) {
             let entry = &book.entries[index];
             let Some(start) = entry.phrase.confirm(&book.automaton, line, end) else { continue };
-            if !entry.rules.is_empty() && !hedge_end.is_some_and(|at| hedges(line, at, start)) {
+            let hedged = || hedge_end.is_some_and(|at| hedges(line, at, start));
+            if !entry.rules.is_empty() && start >= mention_end && !hedged() {
                 self.markers.push(Marker {
                     entry: index,
                     start,
+                    end,
                     doubted: doubt_end.is_some_and(|at| start < at + DOUBT_REACH),
                     warned,
                     informed,
@@ -160,6 +163,10 @@ impl Reader {
                 match list {
                     HEDGE => hedge_end = Some(end),
                     DOUBT => doubt_end = Some(end),
+                    MENTION => {
+                        while self.markers.pop_if(|marker| marker.end > start).is_some() {}
+                        mention_end = end;
+                    }
                     WARNING => warned = true,
                     INFO => informed = true,
                     RANK if end < PREFIX => rank_at = rank_at.or(Some(end)),
@@ -270,8 +277,11 @@ impl Reader {
 /// Whether a hedge that ends at `hedge_end` is in the same clause as the marker at `marker`.
 fn hedges(line: &[u8], hedge_end: usize, marker: usize) -> bool {
     let ends_clause = |pair: &[u8]| matches!(pair, [b'.' | b':' | b';' | b'!' | b']' | b')', b' ']);
-    line.get(hedge_end..marker)
-        .is_some_and(|between| between.len() <= HEDGE_REACH && !between.windows(2).any(ends_clause))
+    match line.get(hedge_end..marker) {
+        // In `ensure_capacity` or `raiseOnError` it is part of a name.
+        None | Some([b'_' | b'A'..=b'Z', ..]) => false,
+        Some(between) => between.len() <= HEDGE_REACH && !between.windows(2).any(ends_clause),
+    }
 }
 
 /// Whether a prefix has a one-letter warning level: `W0412 `, `[W412 `, `[W]`, `[W:` or `: W `.

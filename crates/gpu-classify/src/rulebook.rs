@@ -14,9 +14,9 @@ use crate::sizes::Template;
 pub(crate) type List = usize;
 
 /// The lists that mean something to the engine itself.
-const ENGINE_LISTS: [&str; 12] = [
+const ENGINE_LISTS: [&str; 13] = [
     "hedge", "warning", "severe", "recovery", "progress", "frame", "rank", "device", "host",
-    "doubt", "info", "failure",
+    "doubt", "info", "failure", "mention",
 ];
 pub(crate) const HEDGE: List = 0;
 pub(crate) const WARNING: List = 1;
@@ -31,6 +31,7 @@ pub(crate) const HOST: List = 8;
 pub(crate) const DOUBT: List = 9;
 pub(crate) const INFO: List = 10;
 pub(crate) const FAILURE: List = 11;
+pub(crate) const MENTION: List = 12;
 
 /// Whose rules they are. On one line, the later of these wins a tie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

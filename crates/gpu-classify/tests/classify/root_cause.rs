@@ -72,6 +72,19 @@ fn quoted_source_and_advice_report_nothing() {
     let frame = r#"  File "train.py", line 9, in step"#;
     assert_cause(&[frame, r#"    log("GPU out of memory")"#, BUG], Class::Other, BUG);
     assert_cause(&["Use --tile to avoid GPU out of memory errors", BUG], Class::Other, BUG);
+    assert_eq!(verdict("ensure_capacity hit GPU out of memory").class, Class::DeviceOom);
+}
+
+#[test]
+fn a_mention_silences_only_its_own_words() {
+    assert_eq!(verdict("error: cannot write oom_score_adj").class, Class::Other);
+    assert_eq!(verdict("Out of memory: Killed process 7, oom_score_adj:0").class, Class::HostOom);
+}
+
+#[test]
+fn advice_to_retry_is_no_sign_of_recovery() {
+    let advised = "GPU out of memory. Free some before retrying";
+    assert_cause(&[advised, "Aborted (core dumped)"], Class::DeviceOom, advised);
 }
 
 #[test]
@@ -83,6 +96,7 @@ fn a_guess_is_only_a_suspicion() {
 #[test]
 fn the_words_nearby_tell_whose_memory_ran_out() {
     assert_eq!(verdict("upload to the GPU\nerror: out of memory").class, Class::DeviceOom);
+    assert_eq!(verdict("error: out of memory\n  in gpu/pool.rs").class, Class::DeviceOom);
     assert_eq!(verdict("parse the index\nerror: out of memory").class, Class::HostOom);
     assert_eq!(verdict("GPU 0: out of memory for a pinned buffer").class, Class::HostOom);
 }
