@@ -38,9 +38,18 @@ impl Library {
                     let resolve = |name: &str| unsafe { library.get(name) }.ok().map(|at| *at);
                     return Ok(Self { file: Some(name.to_owned()), ..Self::linked(what, resolve) });
                 }
-                Err(error) => reasons.push(error.source().unwrap_or(&error).to_string()),
+                Err(error) => {
+                    let said = error.source().unwrap_or(&error).to_string();
+                    let why = said.strip_prefix(name).and_then(|rest| rest.strip_prefix(": "));
+                    reasons.push((name, why.unwrap_or(&said).to_owned()));
+                }
             }
         }
+        let alike = reasons.chunk_by(|a, b| a.1 == b.1).map(|group| {
+            let names: Vec<_> = group.iter().map(|reason| reason.0).collect();
+            format!("{}: {}", names.join(", "), group[0].1)
+        });
+        let reasons: Vec<_> = alike.collect();
         Err(unavailable(format!("{what} cannot be loaded: {}", reasons.join("; "))))
     }
 

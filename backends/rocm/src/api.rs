@@ -74,6 +74,7 @@ entry_points! {
     fn hipMemSetAccess(address: *mut c_void, bytes: usize, to: *const hipMemAccessDesc, n: usize);
     fn hipMemUnmap(address: *mut c_void, bytes: usize);
 
+    fn hipThreadExchangeStreamCaptureMode(mode: *mut hipStreamCaptureMode);
     fn hipStreamBeginCapture(stream: hipStream_t, mode: hipStreamCaptureMode);
     fn hipStreamEndCapture(stream: hipStream_t, graph: *mut hipGraph_t);
     fn hipGraphInstantiateWithFlags(

@@ -10,7 +10,7 @@ use crate::types::hipStreamCaptureModeRelaxed;
 
 // SAFETY: each method is the runtime's call of the same meaning.
 unsafe impl Capture for RocmDevice {
-    /// In any other mode, an allocation or a query on any thread would spoil the capture.
+    /// In any other mode, another library's allocation or query would spoil the capture.
     unsafe fn begin(&self, stream: RawStream) -> Result<()> {
         let stream = hip_stream(stream);
         // SAFETY: the caller's promise.

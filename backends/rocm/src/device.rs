@@ -58,7 +58,7 @@ impl RocmDevice {
     /// Calls the runtime with this device current, and then puts the thread's own back: other
     /// libraries rely on it, and a buffer may drop in the middle of their work.
     #[inline]
-    pub(crate) fn call<T>(&self, call: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+    pub(crate) fn bound<T>(&self, call: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
         let api = self.api;
         // SAFETY: the out-parameter is a local.
         let earlier = output(|ordinal| unsafe { api.hipGetDevice(ordinal) })?;
@@ -70,6 +70,21 @@ impl RocmDevice {
         select(self.ordinal())?;
         scopeguard::defer!(log_failure("restore the thread's HIP device", select(earlier)));
         call(api)
+    }
+
+    /// As [`bound`](Self::bound), for our own calls. Unless the thread is in relaxed mode, an
+    /// allocation or a query spoils a capture that another library has open on any thread.
+    #[inline]
+    pub(crate) fn call<T>(&self, call: impl FnOnce(&Api) -> Result<T>) -> Result<T> {
+        self.bound(|api| {
+            let exchange = |mut mode| {
+                // SAFETY: the pointer is to a local.
+                unsafe { api.hipThreadExchangeStreamCaptureMode(&mut mode) }.map(|()| mode)
+            };
+            let earlier = exchange(hipStreamCaptureModeRelaxed)?;
+            scopeguard::defer!(log_failure("restore a capture mode", exchange(earlier).map(drop)));
+            call(api)
+        })
     }
 
     /// Destroys the retired streams that are idle. With `may_block`, the busy ones too.

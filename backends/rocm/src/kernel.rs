@@ -14,7 +14,7 @@ use crate::RocmDevice;
 /// The stream's device is current meanwhile. The stream may be capturing, but `work` must not
 /// itself capture or launch a [`Graph`](gpu_core::Graph): that would wait for `work` to end.
 pub fn lend<R>(stream: &Stream, work: impl FnOnce(&Lender<'_>) -> Result<R>) -> Result<R> {
-    RocmDevice::of(stream.context())?.call(|_| work(&Lender::new(stream)))
+    RocmDevice::of(stream.context())?.bound(|_| work(&Lender::new(stream)))
 }
 
 /// A module's handle, and its code, into which the runtime keeps pointers.

@@ -59,8 +59,13 @@ impl Runtime {
     fn load() -> Result<Self> {
         let library = match inventory::iter::<Linked>().next() {
             Some(linked) => Library::linked(WHAT, linked.0),
-            // SAFETY: the runtime may be loaded at any time, from any thread.
-            None => unsafe { Library::open(WHAT, LIBRARY_NAMES) }?,
+            None => {
+                // Two runtimes in one process share neither memory nor streams.
+                let mut names = LIBRARY_NAMES.to_vec();
+                names.sort_by_cached_key(|name| !is_loaded(name));
+                // SAFETY: the runtime may be loaded at any time, from any thread.
+                unsafe { Library::open(WHAT, &names) }?
+            }
         };
         // An old runtime lacks symbols too, but its age is the better reason.
         let version = version_of(&library)?;
@@ -86,6 +91,18 @@ impl Runtime {
             text.unwrap_or_default().to_string_lossy().into_owned()
         })
     }
+}
+
+#[cfg(unix)]
+fn is_loaded(name: &str) -> bool {
+    let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
+    // SAFETY: with that flag nothing is loaded, so no code runs.
+    unsafe { libloading::os::unix::Library::open(Some(name), flags) }.is_ok()
+}
+
+#[cfg(not(unix))]
+fn is_loaded(_name: &str) -> bool {
+    false
 }
 
 fn version_of(library: &Library) -> Result<Version> {

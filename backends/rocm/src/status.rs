@@ -83,7 +83,7 @@ mod tests {
 
     #[test]
     #[ignore = "needs AMD's libamdhip64; .ci/vendors runs it"]
-    fn the_real_runtime_has_every_symbol_and_names_every_status_as_we_do() {
+    fn the_real_hip_runtime_has_every_symbol_and_error_name() {
         let runtime = Runtime::get().unwrap();
         assert_eq!(runtime.kind, gpu_core::device::DriverKind::Hardware);
         for &(code, name, _) in KINDS {

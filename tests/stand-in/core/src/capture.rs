@@ -105,9 +105,14 @@ impl Machine {
         )
     }
 
-    /// Sets which captures restrict this thread, and returns the earlier setting.
-    pub fn exchange_capture_mode(&mut self, mode: CaptureMode) -> CaptureMode {
-        THREAD_MODE.replace(mode)
+    /// Sets which captures restrict this thread, and writes back the earlier setting.
+    ///
+    /// # Safety
+    ///
+    /// `mode` is null, or valid for reading and writing.
+    pub unsafe fn exchange_capture_mode(&mut self, mode: *mut u32) -> Outcome {
+        let wanted = self.capture_mode(unsafe { mode.as_ref() }.copied())?;
+        unsafe { self.write(mode, THREAD_MODE.replace(wanted) as u32) }
     }
 
     /// For a call that is only allowed where every capture, or this thread, is relaxed.

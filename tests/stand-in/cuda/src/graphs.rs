@@ -43,9 +43,7 @@ exports! {
     use after_init as |machine, _|;
 
     fn cuThreadExchangeStreamCaptureMode(mode: *mut c_uint) {
-        let wanted = machine.capture_mode(mode.as_ref().copied())?;
-        let earlier = machine.exchange_capture_mode(wanted);
-        machine.write(mode, earlier as c_uint)
+        machine.exchange_capture_mode(mode)
     }
 
     fn cuGraphDestroy(graph: CUgraph) {

@@ -11,6 +11,10 @@ use crate::streams::resolve;
 exports! {
     use on_device as |machine, (_, device)|;
 
+    fn hipThreadExchangeStreamCaptureMode(mode: *mut c_uint) {
+        machine.exchange_capture_mode(mode)
+    }
+
     fn hipStreamBeginCapture(stream: hipStream_t, mode: c_uint) {
         let (stream, mode) = (resolve(machine, device, stream)?, machine.capture_mode(Some(mode))?);
         machine.begin_capture(stream, mode)
