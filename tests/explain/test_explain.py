@@ -108,7 +108,9 @@ def test_the_table_sorts_by_value_and_by_name(show):
 
     most = [int(cell.get_attribute("data-value")) for cell in sorted_by("Most held", 5)]
     assert most == sorted(most, reverse=True) and len(set(most)) > 3
-    assert [int(cell.get_attribute("data-value")) for cell in sorted_by("Most held", 5)] == most[::-1]
+    assert [int(cell.get_attribute("data-value")) for cell in sorted_by("Most held", 5)] == most[
+        ::-1
+    ]
     names = [cell.inner_text() for cell in sorted_by("Line", 1)]
     assert names == sorted(names)
 

@@ -105,14 +105,17 @@ impl Parser {
     }
 
     fn line(&mut self, line: &str) -> Result<()> {
-        if let Some(version) = line.strip_prefix(FORMAT_PREFIX) {
+        // A spreadsheet pads short lines with separators.
+        let remark = unquote(line).trim_end_matches([',', ';', '\t', '"', ' ']);
+        if let Some(version) = remark.strip_prefix(FORMAT_PREFIX) {
             return self.begin_recording(version);
         }
-        if let (Origin::Recording, Some(note)) = (self.trace.origin, line.strip_prefix(NOTE_PREFIX))
+        if let (Origin::Recording, Some(note)) =
+            (self.trace.origin, remark.strip_prefix(NOTE_PREFIX))
         {
             return self.note(note);
         }
-        if unquote(line).starts_with('#') || line.chars().all(|c| ",;\t\" ".contains(c)) {
+        if remark.starts_with('#') || remark.is_empty() {
             return Ok(());
         }
         match self.header {
@@ -182,7 +185,7 @@ impl Parser {
     fn note(&mut self, note: &str) -> Result<()> {
         let (kind, rest) = note.split_once(',').unwrap_or((note, ""));
         let mut fields = rest.split(',');
-        let mut field = || fields.next().unwrap_or("");
+        let mut field = || fields.next().unwrap_or("").trim();
         match kind {
             "device" => self.trace.device = number(field())? as usize,
             "start" => self.trace.prologue = self.trace.events.len(),
@@ -204,6 +207,9 @@ impl Parser {
                 let books = Some(Books { budget, live, cached, pending });
                 self.trace.push_failure(Failure { bytes, stream, stack, device_free, books });
             }
+            _ if kind.contains([';', '\t', '"']) => {
+                return Err(bad("a recording's notes must keep their commas, and have no quotes"));
+            }
             _ => {}
         }
         Ok(())
@@ -220,9 +226,15 @@ fn number(text: &str) -> Result<u64> {
 }
 
 fn size(text: &str) -> Result<u64> {
-    text.parse().ok().filter(|&bytes| bytes <= MOST_BYTES).ok_or_else(|| {
-        bad(format!("expected a whole number of bytes up to 2^44, found {}", excerpt(text)))
-    })
+    // pandas writes a column that has empty cells as floats.
+    text.strip_suffix(".0")
+        .unwrap_or(text)
+        .parse()
+        .ok()
+        .filter(|&bytes| bytes <= MOST_BYTES)
+        .ok_or_else(|| {
+            bad(format!("expected a whole number of bytes up to 2^44, found {}", excerpt(text)))
+        })
 }
 
 /// A tab may be the separator, so it is not padding.

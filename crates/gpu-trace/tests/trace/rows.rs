@@ -25,6 +25,7 @@ fn a_trace_reads_the_same_however_it_was_saved() {
         CLEAN.replace(',', ";"),
         CLEAN.replace(',', "\t"),
         CLEAN.replace(',', " , ").to_uppercase(),
+        CLEAN.replace(",1000,", ",1000.0,"),
         CLEAN.trim_end().to_owned(),
         quoted.collect(),
         reordered.map(|(op, rest)| format!("{rest},extra,{op}\n")).collect(),
@@ -75,8 +76,10 @@ fn a_plain_trace_is_explained_with_our_pools_reserve() {
 }
 
 #[test]
-fn a_later_versions_notes_are_skipped() {
+fn unknown_notes_are_skipped_and_rewritten_ones_refused() {
     let file = "# gpu-headroom trace 1\nop,id,bytes,stream\n#@colour,red\n#@site,0,9,a,b.rs\n\
         #@at,0,4096,more\nalloc,0,10,0\n";
     assert_eq!(explain(file).lines[0].source.to_string(), "a,b.rs:9");
+    assert_eq!(explain(file.replace('\n', ",\r\n")).lines, explain(file).lines);
+    assert_refused(file.replace(',', ";"), "line 3: a recording's notes must keep their commas");
 }

@@ -60,6 +60,10 @@ fn find_in(trace: &Trace, events: &[Event], notable: u64) -> Option<Vec<Leak>> {
     }
 
     let leak = |((line, size), watch): ((LineId, Option<u64>), Watch)| {
+        // One size among many rises for a while by chance, so it must never fall.
+        if size.is_some() && watch.has_fallen {
+            return None;
+        }
         let climb = watch.lasting_climb(step + 1)?;
         let (steps, bytes) = climb.extent();
         // Blocks that are replaced by larger ones are a growing cache or ever longer inputs,
@@ -93,6 +97,7 @@ struct Watch {
     last_floor: Option<Held>,
     /// The latest step in which it held less than it began with.
     last_dip: u64,
+    has_fallen: bool,
     climb: Option<Climb>,
 }
 
@@ -133,6 +138,7 @@ impl Watch {
     fn finish(&mut self, step: u64) {
         let floor = self.floor;
         let Some(last) = self.last_floor.replace(floor) else { return };
+        self.has_fallen |= floor.bytes < last.bytes;
         match &mut self.climb {
             None if floor.bytes > last.bytes => self.climb = Some(Climb::new(step, last, floor)),
             Some(climb) if floor.bytes > last.bytes => {

@@ -56,7 +56,12 @@ pub(super) fn find(trace: &Trace, events: &[Event]) -> Vec<usize> {
             UNKNOWN => has_stacks,
             _ => trace.stacks.get(stack).depth == Depth::Inner,
         };
-        (ticks.len() >= FEWEST_TICKS && span * 2 >= turn).then_some((is_inner, ticks))
+        // A size has to recur nearly throughout, or one backward pass would do for a loop.
+        let is_lasting = match stack {
+            UNKNOWN => (span + usual_gap(&ticks)) * 5 >= turn * 4,
+            _ => span * 2 >= turn,
+        };
+        (ticks.len() >= FEWEST_TICKS && is_lasting).then_some((is_inner, ticks))
     });
     let slowest = candidates.min_by_key(|(is_inner, ticks)| {
         (*is_inner, !is_regular(ticks), ticks.len() < AMPLE_TICKS, ticks.len(), ticks[0].position)
