@@ -11,7 +11,7 @@ use crate::NAME;
 use crate::api::{Api, CUresult};
 use crate::driver::Driver;
 
-/// The kind of a `CUresult`. Each name follows `CUDA_ERROR_`, and CI checks it against the driver.
+/// The kind of a `CUresult`. Each name follows `CUDA_ERROR_`, and CI checks it against the header.
 pub(crate) fn kind_of(code: i64) -> ErrorKind {
     match code {
         2 => ErrorKind::OutOfMemory, // OUT_OF_MEMORY

@@ -54,9 +54,7 @@ fn build_programs() -> Result<Vec<PathBuf>> {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(WORKSPACE).args(["build", "--message-format=json-render-diagnostics"]);
     cargo.args(["--profile", if cfg!(debug_assertions) { "dev" } else { "release" }]);
-    // With this package too, so that its dependencies are not built again with other features.
-    cargo.args(["-p", "xtask", "-p", "gpu-headroom-cli", "-p", "gpu-headroom-examples"]);
-    let messages = succeed(cargo.args(["--bin", "gpu-headroom", "--examples"]))?;
+    let messages = succeed(cargo.args(["--workspace", "--bin", "gpu-headroom", "--examples"]))?;
     let messages = serde_json::Deserializer::from_slice(&messages).into_iter::<serde_json::Value>();
     Ok(messages.flatten().filter_map(|it| it["executable"].as_str().map(PathBuf::from)).collect())
 }
