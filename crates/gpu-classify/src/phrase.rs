@@ -28,6 +28,8 @@ pub(crate) struct Phrase {
     numbers: usize,
     /// Whether one of them is negative, so that `exit code -9` does not match `exit code 9`.
     negative: bool,
+    /// Whether one of them is a power, so that `2^31` does not match `2.31`.
+    power: bool,
     before: Edge,
     after: Edge,
 }
@@ -58,6 +60,7 @@ impl Phrase {
             wide,
             numbers: count_numbers(text.as_bytes()),
             negative: has_negative(text.as_bytes()),
+            power: has_power(text.as_bytes()),
             before,
             after,
         })
@@ -90,6 +93,7 @@ impl Phrase {
     fn is_spelled(&self, text: &[u8]) -> bool {
         (self.numbers == 0 || self.numbers == count_numbers(text))
             && (!self.negative || has_negative(text))
+            && (!self.power || has_power(text))
             && self.wide.as_ref().is_none_or(|wide| *wide == fold(&String::from_utf8_lossy(text)))
     }
 }
@@ -117,6 +121,10 @@ fn continues_letter(byte: u8) -> bool {
 
 fn has_negative(text: &[u8]) -> bool {
     text.windows(3).any(|w| matches!(w, [b' ' | b':' | b'=' | b'(' | b'[', b'-', b'0'..=b'9']))
+}
+
+fn has_power(text: &[u8]) -> bool {
+    text.windows(2).any(|w| matches!(w, [b'0'..=b'9', b'^'] | b"**" | b"<<"))
 }
 
 fn count_numbers(text: &[u8]) -> usize {

@@ -34,6 +34,18 @@ fn a_phrase_is_made_of_whole_words_on_one_line() {
 }
 
 #[test]
+fn a_number_is_matched_with_its_sign_and_its_power() {
+    for (log, class) in [
+        ("ended with exit code -9", Class::SuspectedOom),
+        ("ended with exit code 9", Class::Other),
+        ("error: more than 2**31 entries", Class::TooLarge),
+        ("error: more than 2.31 entries", Class::Other),
+    ] {
+        assert_eq!(verdict(log).class, class, "{log}");
+    }
+}
+
+#[test]
 fn lines_are_counted_as_an_editor_counts_them() {
     assert_eq!(verdict(format!("a\r\n\r\n1%\r2%\r3%\n{OOM}")).line, Some(4));
 }
