@@ -142,7 +142,10 @@ impl Pace {
         let overhead = self.cost.map_or(0.5, |cost| cost.per_call / seconds);
         let gain = |size: f64| calls_left * overhead * (1.0 - padded / size);
         let middle = |other: f64| {
-            (other.max(padded) > FINEST_STEP * other.min(padded)).then(|| (other * padded).sqrt())
+            let size = (other * padded).sqrt();
+            // A trial in the best band would displace the timing that it is compared with.
+            let is_apart = Band::key_of(size) != standings.best.key;
+            (is_apart && other.max(padded) > FINEST_STEP * other.min(padded)).then_some(size)
         };
         let slower = standings.slower();
         // A new size often pays once for compiling or for fresh memory.

@@ -57,6 +57,12 @@ pub(super) struct Band {
     recent: [Timing; KEPT],
 }
 
+impl Band {
+    pub(super) fn key_of(padded: f64) -> u32 {
+        (padded.log2() * BANDS_PER_OCTAVE) as u32
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Timings {
     /// By rising size.
@@ -67,7 +73,7 @@ pub(super) struct Timings {
 
 impl Timings {
     pub(super) fn add(&mut self, timing: Timing) {
-        let key = (timing.padded.log2() * BANDS_PER_OCTAVE) as u32;
+        let key = Band::key_of(timing.padded);
         self.cold = if self.bands.is_empty() { Some(key) } else { self.cold.filter(|&k| k != key) };
         let at = self.bands.binary_search_by_key(&key, |band| band.key).unwrap_or_else(|at| {
             let band = Band { key, calls: 0, timing, speed: 0.0, recent: [timing; KEPT] };
