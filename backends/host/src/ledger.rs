@@ -12,7 +12,7 @@ use gpu_core::Result;
 use gpu_core::device::MemoryInfo;
 use parking_lot::Mutex;
 
-use crate::limits::{Limit, Sources};
+use crate::limits::Sources;
 use crate::mapping::resident_bytes;
 
 /// A reading costs far more than a mapping, so a burst of requests shares one.
@@ -57,11 +57,8 @@ impl Ledger {
         let reading = self.sources.read()?;
         // Memory that was only read looks resident, though it is the kernel's shared zero page.
         let untouched = self.promised - resident.min(reading.anonymous);
-        let room = |limits: &[Limit], unseen: u64| {
-            limits.iter().map(|limit| limit.room().saturating_sub(unseen)).fold(u64::MAX, u64::min)
-        };
-        let free =
-            room(&reading.resident, untouched).min(room(&reading.mapped, self.promised - mapped));
+        let to_touch = reading.room_to_touch().saturating_sub(untouched);
+        let free = to_touch.min(reading.room_to_map().saturating_sub(self.promised - mapped));
         let totals = reading.resident.iter().chain(&reading.mapped).map(|limit| limit.total);
         (self.credit, self.read_at) = (free / 2, Instant::now());
         Ok(MemoryInfo::new(free, totals.fold(u64::MAX, u64::min)))

@@ -13,10 +13,11 @@ pub(crate) struct Limit {
     used: u64,
 }
 
+/// Kept free for the program's own heap, stacks and page tables.
+const LEAST_MARGIN: u64 = 32 << 20;
+
 impl Limit {
-    /// What is left, less a margin for the program's own heap, stacks and page tables.
-    pub(crate) fn room(self) -> u64 {
-        let margin = (self.total / 16).clamp(32 << 20, 1 << 30);
+    fn room(self, margin: u64) -> u64 {
         self.total.saturating_sub(self.used).saturating_sub(margin)
     }
 }
@@ -29,6 +30,19 @@ pub(crate) struct Reading {
     pub(crate) mapped: Vec<Limit>,
     /// The process's resident anonymous memory.
     pub(crate) anonymous: u64,
+}
+
+impl Reading {
+    /// How much more may be touched. Passing these limits ends in a kill, so the margin is wide.
+    pub(crate) fn room_to_touch(&self) -> u64 {
+        let room = |limit: &Limit| limit.room((limit.total / 16).clamp(LEAST_MARGIN, 1 << 30));
+        self.resident.iter().map(room).fold(u64::MAX, u64::min)
+    }
+
+    /// How much more may be mapped. Passing these limits is only an error.
+    pub(crate) fn room_to_map(&self) -> u64 {
+        self.mapped.iter().map(|limit| limit.room(LEAST_MARGIN)).fold(u64::MAX, u64::min)
+    }
 }
 
 /// What a version of cgroups calls things.
