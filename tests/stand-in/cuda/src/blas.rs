@@ -85,7 +85,7 @@ exports! {
     use in_blas as |machine, (cuda, device)|;
 
     fn cublasCreate_v2(handle: *mut u64) {
-        let created = machine.new_handle();
+        let created = machine.new_token("cuBLAS handles");
         cuda.blas.insert(created, Handle { device, stream: 0, pointer_mode: CUBLAS_POINTER_MODE_HOST });
         machine.write(handle, created)
     }
@@ -93,7 +93,7 @@ exports! {
     fn cublasDestroy_v2(handle: u64) {
         find(machine, (cuda, device), handle)?;
         cuda.blas.remove(&handle);
-        Ok(())
+        machine.drop_token(handle)
     }
 
     fn cublasSetStream_v2(handle: u64, stream: CUstream) {
