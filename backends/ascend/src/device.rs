@@ -8,13 +8,13 @@ use gpu_core::device::{
     Capture, DeviceInfo, GraphSupport, MemoryInfo, Paging, RawEvent, RawStream,
 };
 use gpu_core::{Context, Device, Error, ErrorKind, Result};
-use gpu_headroom_driver::{Retirement, device_of, memory_refused, output, pinning_refused};
+use gpu_headroom_driver::{Retirement, device_of, memory_refused, output, pinned};
 
+use crate::VENDOR;
 use crate::context::DefaultContext;
 use crate::probe::{self, ALIGNMENT};
 use crate::runtime::{Runtime, acl};
 use crate::staging::Staging;
-use crate::{NAME, status};
 
 /// An open Ascend device. It works in the default context, which it shares with torch_npu and other
 /// libraries.
@@ -30,12 +30,7 @@ pub struct AscendDevice {
 impl AscendDevice {
     pub(crate) fn open(index: usize) -> Result<Self> {
         let runtime = Runtime::get()?;
-        let count = probe::count(&runtime.acl)?;
-        if index >= count {
-            return Err(Error::invalid_input(format!(
-                "{NAME} has no device {index}; it has {count}"
-            )));
-        }
+        VENDOR.require_device(index, probe::count(&runtime.acl)?)?;
         let context = DefaultContext::retain(&runtime.acl, index)?;
         let info = probe::describe(runtime, index, probe::memory(&context)?.total);
         let (retirement, staging) = Default::default();
@@ -120,9 +115,7 @@ unsafe impl Device for AscendDevice {
     fn allocate_pinned(&self, bytes: usize) -> Result<NonNull<u8>> {
         // SAFETY: the out-parameter is a local.
         let pin = |acl: &Acl| output(|memory| unsafe { acl!(acl.aclrtMallocHost(memory, bytes)) });
-        let memory = self.call(pin).map_err(|error| pinning_refused(error, bytes))?;
-        let memory = NonNull::new(memory.cast::<u8>());
-        let memory = memory.ok_or_else(|| Error::invalid_input("cannot pin zero bytes"))?;
+        let memory = pinned(self.call(pin), bytes)?;
         // The runtime promises that alignment only to a host that is apart from the device.
         if memory.addr().get().is_multiple_of(64) {
             return Ok(memory);
@@ -142,7 +135,7 @@ unsafe impl Device for AscendDevice {
         // SAFETY: the out-parameter is a local.
         let create = || self.call(|acl| output(|it| unsafe { acl!(acl.aclrtCreateStream(it)) }));
         let stream = create().or_else(|error| {
-            if !status::is(&error, ACL_ERROR_RT_NO_STREAM_RESOURCE) {
+            if !VENDOR.returned(&error, ACL_ERROR_RT_NO_STREAM_RESOURCE) {
                 return Err(error);
             }
             self.destroy_retired_streams(true);
@@ -177,7 +170,8 @@ unsafe impl Device for AscendDevice {
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's promise. The header's comment wants the event to be complete, but the
+        // reference manual allows a pending one, which is released once it completes.
         self.call(|acl| unsafe { acl!(acl.aclrtDestroyEvent(event.0 as _)) })
     }
 
@@ -187,7 +181,7 @@ unsafe impl Device for AscendDevice {
         // SAFETY: the caller's promise.
         self.call(|acl| unsafe {
             match acl!(acl.aclrtRecordEvent(event.0 as _, stream.0 as _)) {
-                Err(it) if status::is(&it, ACL_ERROR_RT_NO_EVENT_RESOURCE) => {
+                Err(it) if VENDOR.returned(&it, ACL_ERROR_RT_NO_EVENT_RESOURCE) => {
                     self.synchronize(stream)
                 }
                 recorded => recorded,

@@ -40,6 +40,7 @@ use gpu_classify::Classifier;
 use gpu_core::device::DeviceInfo;
 use gpu_core::registry::Backend;
 use gpu_core::{Device, ErrorClassifier, Result};
+use gpu_headroom_driver::Vendor;
 
 pub use gpu_headroom_driver::Lender;
 
@@ -49,6 +50,8 @@ pub use status::error;
 pub use tensor::{Element, RawTensor, Tensor};
 
 const NAME: &str = "ascend";
+const VENDOR: Vendor =
+    Vendor::new(NAME, "the Ascend runtime", ascend_sys::ACL_ERROR_RT_NO_DEVICE as i64);
 
 struct Ascend;
 

@@ -3,15 +3,13 @@
 use std::sync::OnceLock;
 
 use ascend_sys::*;
+use gpu_core::Result;
 use gpu_core::device::{DeviceInfo, GraphSupport, MemoryInfo};
-use gpu_core::{Error, ErrorKind, Result};
-use gpu_headroom_driver::{explained, output, unavailable};
+use gpu_headroom_driver::output;
 
 use crate::context::DefaultContext;
 use crate::runtime::{Runtime, acl, text_from};
-use crate::{NAME, status};
-
-const NO_DEVICE: &str = "the Ascend runtime sees no device";
+use crate::{NAME, VENDOR};
 
 /// Huawei's rules for the parts of an allocation: each starts at a multiple of 64 bytes, and kernels
 /// may touch 32 bytes beyond its size, rounded up to 32.
@@ -21,7 +19,9 @@ const PADDING: u64 = 32;
 pub(crate) fn devices() -> Result<Vec<DeviceInfo>> {
     let runtime = Runtime::get()?;
     let describe = |index| Ok(describe(runtime, index, total_memory(&runtime.acl, index)?));
-    (0..count(&runtime.acl)?).map(|index| describe(index).map_err(unusable)).collect()
+    (0..count(&runtime.acl)?)
+        .map(|index| describe(index).map_err(|error| VENDOR.unusable(error)))
+        .collect()
 }
 
 /// Initialises the runtime and counts its devices, which are at least one.
@@ -30,21 +30,12 @@ pub(crate) fn count(acl: &Acl) -> Result<usize> {
     static STARTED: OnceLock<Result<()>> = OnceLock::new();
     // SAFETY: null asks for the default configuration.
     let start = || match unsafe { acl!(acl.aclInit(std::ptr::null())) } {
-        Err(error) if status::is(&error, ACL_ERROR_REPEAT_INITIALIZE) => Ok(()),
+        Err(error) if VENDOR.returned(&error, ACL_ERROR_REPEAT_INITIALIZE) => Ok(()),
         started => started,
     };
-    STARTED.get_or_init(start).clone().map_err(unusable)?;
+    STARTED.get_or_init(start).clone().map_err(|error| VENDOR.unusable(error))?;
     // SAFETY: the out-parameter is a local.
-    match output(|count| unsafe { acl!(acl.aclrtGetDeviceCount(count)) }).map_err(unusable)? {
-        0 => Err(unavailable(NO_DEVICE)),
-        count => Ok(count as usize),
-    }
-}
-
-fn unusable(error: Error) -> Error {
-    let has_none = status::is(&error, ACL_ERROR_RT_NO_DEVICE);
-    let meaning = if has_none { NO_DEVICE } else { "the Ascend runtime cannot be used" };
-    explained(&error, ErrorKind::Unavailable, meaning)
+    VENDOR.count(output(|count| unsafe { acl!(acl.aclrtGetDeviceCount(count)) }))
 }
 
 /// Opening a device is slow and takes some of its memory, but an older runtime has no other way.

@@ -9,7 +9,7 @@ use gpu_core::device::DriverKind;
 use gpu_core::{Error, Result};
 use gpu_headroom_driver::{Library, unavailable};
 
-const WHAT: &str = "the Ascend runtime";
+const WHAT: &str = crate::VENDOR.library();
 
 /// The second is the name in older releases of CANN.
 const LIBRARY_NAMES: &[&str] = &["libacl_rt.so", "libascendcl.so"];

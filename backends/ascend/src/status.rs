@@ -92,8 +92,3 @@ pub(crate) fn check(function: &str, status: aclError) -> Result<()> {
 pub(crate) fn absent(function: &str) -> Error {
     Error::new(ErrorKind::Unsupported, format!("the Ascend runtime lacks the symbol {function}"))
 }
-
-/// Whether the runtime returned `status`. The bindings give some statuses as `u32`.
-pub(crate) fn is(error: &Error, status: impl Into<i64>) -> bool {
-    error.code() == Some(DriverCode::new(NAME, status.into()))
-}

@@ -8,10 +8,8 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUevent, CUstream};
 use cudarc::driver::{CudaContext, CudaStream};
 use gpu_core::device::{Capture, DeviceInfo, MemoryInfo, Paging, RawEvent, RawStream};
-use gpu_core::{Context, Device, Error, ErrorKind, Result};
-use gpu_headroom_driver::{
-    device_of, explained, log_failure, memory_refused, output, pinning_refused,
-};
+use gpu_core::{Context, Device, ErrorKind, Result};
+use gpu_headroom_driver::{device_of, explained, log_failure, memory_refused, output, pinned};
 use parking_lot::Mutex;
 
 use crate::api::{
@@ -22,7 +20,7 @@ use crate::binding::{Binding, Relaxed};
 use crate::blas::IdleHandles;
 use crate::driver::Driver;
 use crate::lent_streams::LentStreams;
-use crate::{paging, probe, status};
+use crate::{VENDOR, paging, probe};
 
 /// An open NVIDIA device. It works in the primary context, which it shares with the CUDA runtime
 /// and the libraries built on that.
@@ -139,13 +137,12 @@ unsafe impl Device for CudaDevice {
         let flags = CU_MEMHOSTALLOC_PORTABLE;
         // SAFETY: the out-parameter is a local.
         let pin = |api: &Api| output(|memory| unsafe { api.cuMemHostAlloc(memory, bytes, flags) });
-        let memory = self.call(pin).map_err(|error| {
-            if status::is(&error, CUDA_ERROR_OPERATING_SYSTEM) {
-                return explained(&error, ErrorKind::HostOutOfMemory, "cannot pin host memory");
+        match self.call(pin) {
+            Err(error) if VENDOR.returned(&error, CUDA_ERROR_OPERATING_SYSTEM) => {
+                Err(explained(&error, ErrorKind::HostOutOfMemory, "cannot pin host memory"))
             }
-            pinning_refused(error, bytes)
-        })?;
-        NonNull::new(memory.cast()).ok_or_else(|| Error::invalid_input("cannot pin zero bytes"))
+            outcome => pinned(outcome, bytes),
+        }
     }
 
     unsafe fn free_pinned(&self, memory: NonNull<u8>, _bytes: usize) -> Result<()> {

@@ -31,14 +31,15 @@ mod lend;
 mod lent_streams;
 mod paging;
 mod probe;
-mod rules;
 mod status;
 
 use std::sync::Arc;
 
+use gpu_classify::Classifier;
 use gpu_core::device::DeviceInfo;
 use gpu_core::registry::Backend;
 use gpu_core::{Device, ErrorClassifier, Result};
+use gpu_headroom_driver::Vendor;
 
 pub use cudarc;
 
@@ -48,6 +49,7 @@ pub use probe::graph_support;
 pub use status::{CudarcError, error};
 
 const NAME: &str = "cuda";
+const VENDOR: Vendor = Vendor::new(NAME, "the NVIDIA driver", api::CUDA_ERROR_NO_DEVICE as i64);
 
 struct Cuda;
 
@@ -71,6 +73,6 @@ impl Backend for Cuda {
     }
 
     fn classifier(&self) -> Option<Arc<dyn ErrorClassifier>> {
-        rules::classifier()
+        Some(Arc::new(Classifier::for_backend(NAME, include_str!("rules.toml"), status::kind_of)))
     }
 }

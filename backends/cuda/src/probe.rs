@@ -3,40 +3,34 @@
 use std::ffi::{CStr, c_int};
 
 use cudarc::driver::sys::CUdevice;
+use gpu_core::Result;
 use gpu_core::device::{DeviceInfo, GraphSupport};
-use gpu_core::{Error, Result};
-use gpu_headroom_driver::{output, unavailable};
+use gpu_headroom_driver::output;
 
-use crate::NAME;
 use crate::api::{
     Api, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, CU_DEVICE_ATTRIBUTE_INTEGRATED,
     CUdevice_attribute,
 };
-use crate::driver::{Driver, NO_DEVICE, unusable};
+use crate::driver::Driver;
+use crate::{NAME, VENDOR};
 
 pub(crate) fn devices() -> Result<Vec<DeviceInfo>> {
     let driver = Driver::get()?;
-    (0..count(&driver.api)?).map(|index| describe(driver, index).map_err(unusable)).collect()
+    let describe = |index| describe(driver, index).map_err(|error| VENDOR.unusable(error));
+    (0..count(&driver.api)?).map(describe).collect()
 }
 
 pub(crate) fn device(index: usize) -> Result<DeviceInfo> {
     let driver = Driver::get()?;
-    let count = count(&driver.api)?;
-    if index >= count {
-        return Err(Error::invalid_input(format!("cuda has no device {index}; it has {count}")));
-    }
-    describe(driver, index).map_err(unusable)
+    VENDOR.require_device(index, count(&driver.api)?)?;
+    describe(driver, index).map_err(|error| VENDOR.unusable(error))
 }
 
 /// Initialises the driver and counts its devices, which are at least one.
 fn count(api: &Api) -> Result<usize> {
     // SAFETY: zero is the only valid flag, and the out-parameter is a local.
-    let count = unsafe { api.cuInit(0).and_then(|()| output(|count| api.cuDeviceGetCount(count))) };
-    match count.map_err(unusable)? {
-        count @ 1.. => Ok(count as usize),
-        _ => Err(unavailable(NO_DEVICE)),
-    }
+    VENDOR.count(unsafe { api.cuInit(0).and_then(|()| output(|n| api.cuDeviceGetCount(n))) })
 }
 
 fn describe(Driver { api, kind, .. }: &Driver, index: usize) -> Result<DeviceInfo> {

@@ -76,11 +76,6 @@ pub(crate) fn failure(api: Option<&Api>, function: &str, code: CUresult) -> Erro
     Error::new(kind_of(code.into()), message).with_code(DriverCode::new(NAME, code.into()))
 }
 
-/// Whether `error` is the driver's status `code`.
-pub(crate) fn is(error: &Error, code: CUresult) -> bool {
-    error.code() == Some(DriverCode::new(NAME, code.into()))
-}
-
 type Describe = unsafe extern "system" fn(CUresult, *mut *const c_char) -> CUresult;
 
 fn ask(describe: Describe, code: CUresult) -> Option<String> {

@@ -1,9 +1,11 @@
 //! The wording of the failures that every vendor has.
 
+use std::ffi::c_void;
 use std::fmt::Display;
+use std::ptr::NonNull;
 
 use gpu_core::device::DeviceInfo;
-use gpu_core::{Error, ErrorKind, display_size};
+use gpu_core::{Error, ErrorKind, Result, display_size};
 
 /// Why a backend has no device on this machine.
 pub fn unavailable(reason: impl Into<String>) -> Error {
@@ -27,14 +29,17 @@ pub fn memory_refused(error: Error, bytes: u64, device: &DeviceInfo) -> Error {
     explained(&error, ErrorKind::OutOfMemory, meaning)
 }
 
-/// What the failure to pin `bytes` means. Drivers use the status of a full device for it.
-pub fn pinning_refused(error: Error, bytes: usize) -> Error {
-    // The size is the only argument that can be invalid.
-    if !matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::InvalidInput) {
-        return error;
-    }
-    let meaning = format_args!("cannot pin {} of host memory", display_size(bytes as u64));
-    explained(&error, ErrorKind::HostOutOfMemory, meaning)
+/// The memory from a call that pins `bytes`. When that fails, drivers use a full device's status.
+pub fn pinned(outcome: Result<*mut c_void>, bytes: usize) -> Result<NonNull<u8>> {
+    let memory = outcome.map_err(|error| match error.kind() {
+        // The size is the only argument that can be invalid.
+        ErrorKind::OutOfMemory | ErrorKind::InvalidInput => {
+            let meaning = format_args!("cannot pin {} of host memory", display_size(bytes as u64));
+            explained(&error, ErrorKind::HostOutOfMemory, meaning)
+        }
+        _ => error,
+    })?;
+    NonNull::new(memory.cast()).ok_or_else(|| Error::invalid_input("cannot pin zero bytes"))
 }
 
 /// Logs the failure of a clean-up step, which has no caller to return it to.

@@ -7,11 +7,13 @@ mod errors;
 mod lender;
 mod library;
 mod retirement;
+mod vendor;
 
-pub use errors::{explained, log_failure, memory_refused, pinning_refused, unavailable};
+pub use errors::{explained, log_failure, memory_refused, pinned, unavailable};
 pub use lender::{Lender, device_of};
 pub use library::Library;
 pub use retirement::Retirement;
+pub use vendor::{Vendor, Version};
 
 /// The value that `call` writes through its out-parameter.
 #[inline]

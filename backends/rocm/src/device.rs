@@ -5,10 +5,8 @@ use std::fmt;
 use std::ptr::NonNull;
 
 use gpu_core::device::{Capture, DeviceInfo, MemoryInfo, Paging, RawEvent, RawStream};
-use gpu_core::{Context, Device, Error, ErrorKind, Result};
-use gpu_headroom_driver::{
-    Retirement, device_of, log_failure, memory_refused, output, pinning_refused,
-};
+use gpu_core::{Context, Device, ErrorKind, Result};
+use gpu_headroom_driver::{Retirement, device_of, log_failure, memory_refused, output, pinned};
 use parking_lot::Mutex;
 
 use crate::api::Api;
@@ -152,8 +150,7 @@ unsafe impl Device for RocmDevice {
         // SAFETY: the out-parameter is a local.
         let pin =
             |api: &Api| output(|m| unsafe { api.hipHostMalloc(m, bytes, hipHostMallocDefault) });
-        let memory = self.call(pin).map_err(|error| pinning_refused(error, bytes))?;
-        NonNull::new(memory.cast()).ok_or_else(|| Error::invalid_input("cannot pin zero bytes"))
+        pinned(self.call(pin), bytes)
     }
 
     unsafe fn free_pinned(&self, memory: NonNull<u8>, _bytes: usize) -> Result<()> {

@@ -36,6 +36,7 @@ use gpu_classify::Classifier;
 use gpu_core::device::DeviceInfo;
 use gpu_core::registry::Backend;
 use gpu_core::{Device, ErrorClassifier, Result};
+use gpu_headroom_driver::Vendor;
 
 pub use gpu_headroom_driver::Lender;
 
@@ -51,6 +52,7 @@ pub mod linking {
 }
 
 const NAME: &str = "rocm";
+const VENDOR: Vendor = Vendor::new(NAME, "the HIP runtime", types::hipErrorNoDevice as i64);
 
 struct Rocm;
 

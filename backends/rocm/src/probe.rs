@@ -2,15 +2,13 @@
 
 use std::ffi::{c_char, c_int};
 
+use gpu_core::Result;
 use gpu_core::device::{DeviceInfo, GraphSupport};
-use gpu_core::{Error, ErrorKind, Result};
-use gpu_headroom_driver::{explained, output, unavailable};
+use gpu_headroom_driver::{Version, output};
 
-use crate::NAME;
-use crate::runtime::{Runtime, Version};
-use crate::types::{hipDeviceProp_tR0600, hipErrorNoDevice};
-
-const NO_DEVICE: &str = "the HIP runtime sees no device";
+use crate::runtime::Runtime;
+use crate::types::hipDeviceProp_tR0600;
+use crate::{NAME, VENDOR};
 
 /// Before this, destroying a graph frees it at once, under any launch that is still running.
 const FIRST_WITH_SAFE_GRAPHS: Version = Version(6, 2);
@@ -22,27 +20,14 @@ pub(crate) fn devices() -> Result<Vec<DeviceInfo>> {
 
 pub(crate) fn device(index: usize) -> Result<DeviceInfo> {
     let runtime = Runtime::get()?;
-    let count = count(runtime)?;
-    if index >= count {
-        return Err(Error::invalid_input(format!("{NAME} has no device {index}; it has {count}")));
-    }
+    VENDOR.require_device(index, count(runtime)?)?;
     describe(runtime, index)
 }
 
 /// Initialises the runtime and counts its devices, which are at least one.
 fn count(Runtime { api, .. }: &Runtime) -> Result<usize> {
     // SAFETY: zero is the only valid flag, and the out-parameter is a local.
-    let count = unsafe { api.hipInit(0).and_then(|()| output(|n| api.hipGetDeviceCount(n))) };
-    match count.map_err(unusable)? {
-        count @ 1.. => Ok(count as usize),
-        _ => Err(unavailable(NO_DEVICE)),
-    }
-}
-
-fn unusable(error: Error) -> Error {
-    let has_none = error.code().is_some_and(|code| code.code == hipErrorNoDevice.into());
-    let meaning = if has_none { NO_DEVICE } else { "the HIP runtime cannot be used" };
-    explained(&error, ErrorKind::Unavailable, meaning)
+    VENDOR.count(unsafe { api.hipInit(0).and_then(|()| output(|n| api.hipGetDeviceCount(n))) })
 }
 
 fn describe(runtime: &Runtime, index: usize) -> Result<DeviceInfo> {
@@ -50,7 +35,7 @@ fn describe(runtime: &Runtime, index: usize) -> Result<DeviceInfo> {
     let mut device: hipDeviceProp_tR0600 = unsafe { std::mem::zeroed() };
     // SAFETY: the out-parameter is a local.
     unsafe { runtime.api.hipGetDevicePropertiesR0600(&mut device, index as c_int) }
-        .map_err(unusable)?;
+        .map_err(|error| VENDOR.unusable(error))?;
 
     let architecture = architecture(&text(&device.gcnArchName));
     // The name comes from a table of PCI IDs, which a container or a new card may not be in.

@@ -1,18 +1,16 @@
 //! Loading the HIP runtime, once, or saying why it cannot be used.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::fmt;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 use gpu_core::device::DriverKind;
 use gpu_core::{Error, Result};
-use gpu_headroom_driver::{Library, unavailable};
+use gpu_headroom_driver::{Library, Version, unavailable};
 
+use crate::VENDOR;
 use crate::api::Api;
 use crate::types::{hipError_t, hipSuccess};
-
-const WHAT: &str = "the HIP runtime";
 
 /// ROCm's packages do not put their folder on the loader's path. The last name is there only so
 /// that the reason can be its age.
@@ -32,15 +30,6 @@ pub struct Linked(pub fn(&str) -> Option<*const c_void>);
 
 inventory::collect!(Linked);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Version(pub(crate) c_int, pub(crate) c_int);
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.0, self.1)
-    }
-}
-
 type Describe = unsafe extern "system" fn(hipError_t) -> *const c_char;
 
 pub(crate) struct Runtime {
@@ -58,21 +47,18 @@ impl Runtime {
 
     fn load() -> Result<Self> {
         let library = match inventory::iter::<Linked>().next() {
-            Some(linked) => Library::linked(WHAT, linked.0),
+            Some(linked) => Library::linked(VENDOR.library(), linked.0),
             None => {
                 // Two runtimes in one process share neither memory nor streams.
                 let mut names = LIBRARY_NAMES.to_vec();
                 names.sort_by_cached_key(|name| !is_loaded(name));
                 // SAFETY: the runtime may be loaded at any time, from any thread.
-                unsafe { Library::open(WHAT, &names) }?
+                unsafe { Library::open(VENDOR.library(), &names) }?
             }
         };
         // An old runtime lacks symbols too, but its age is the better reason.
         let version = version_of(&library)?;
-        if version < OLDEST {
-            let reason = format!("{WHAT} is too old: it is {version}, and {OLDEST} is needed");
-            return Err(unavailable(reason));
-        }
+        VENDOR.require_version(version, OLDEST)?;
         // SAFETY: the types are the header's.
         unsafe {
             let error_words =

@@ -41,7 +41,7 @@ fn an_ascend_library_that_cannot_be_loaded() {
 #[test]
 fn hip_5_is_too_old() {
     in_child("rocm", &[("HEADROOM_STAND_IN_VERSION", "50731921")], |_| {
-        assert_reason("rocm", "too old: it is 5.7, and 6.0 is needed");
+        assert_reason("rocm", "too old: its API is 5.7, and 6.0 is needed");
     });
 }
 

@@ -63,7 +63,7 @@ fn a_library_that_cannot_be_loaded() {
 #[test]
 fn a_driver_that_is_too_old() {
     in_child("cuda", &[("HEADROOM_STAND_IN_VERSION", "11030")], |_| {
-        assert_unavailable("it supports CUDA 11.3, and 11.4 is needed");
+        assert_unavailable("too old: its API is 11.3, and 11.4 is needed");
     });
 }
 
