@@ -10,7 +10,7 @@ use crate::pool::{Block, StreamId};
 use crate::{Result, Stream};
 
 /// A long-lived buffer must not keep every short-lived stream that ever read it.
-const MOST_GUESTS: usize = 32;
+const USUAL_GUESTS: usize = 32;
 
 /// How a stream uses a block, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,7 +39,22 @@ enum Owner {
 
 struct Users {
     home: Access,
-    guests: SmallVec<[(Stream, Access); 1]>,
+    guests: SmallVec<[Guest; 1]>,
+}
+
+/// Another stream than the home one that uses a block.
+struct Guest {
+    stream: Stream,
+    access: Access,
+    /// It was promised the block until the block drops, whenever it queues its work.
+    is_recorded: bool,
+}
+
+impl Guest {
+    /// Whether all its work on the block is queued, so that a wait for the stream covers it.
+    fn is_settled(&self) -> bool {
+        !self.is_recorded && !self.stream.is_queueing()
+    }
 }
 
 impl Users {
@@ -51,9 +66,13 @@ impl Users {
 
     #[inline(never)]
     fn with_guest_ids(&self, work: impl FnOnce(&[StreamId])) {
-        let mut ids = [StreamId(0); MOST_GUESTS];
-        ids.iter_mut().zip(&self.guests).for_each(|(id, (guest, _))| *id = guest.0.id);
-        work(&ids[..self.guests.len()]);
+        match &self.guests[..] {
+            [only] => work(&[only.stream.0.id]),
+            all => {
+                let ids = all.iter().map(|guest| guest.stream.0.id);
+                work(&ids.collect::<SmallVec<[_; USUAL_GUESTS]>>());
+            }
+        }
     }
 }
 
@@ -80,20 +99,18 @@ impl Allocation {
     }
 
     fn admit(&self, users: &mut Users, stream: &Stream, access: Access) -> Result<()> {
-        let is_known = *stream == self.home || users.guests.iter().any(|(s, _)| s == stream);
-        if !is_known {
-            if users.guests.len() >= MOST_GUESTS {
-                self.hand_oldest_guest_to_home(users)?;
+        if *stream != self.home {
+            let known = users.guests.iter_mut().find(|guest| guest.stream == *stream);
+            match known {
+                Some(guest) => guest.is_recorded |= access == Access::Hold,
+                None => self.add_guest(users, stream, access == Access::Hold)?,
             }
-            users.guests.push((stream.clone(), Access::Hold));
-            let (address, number) = (self.block.address, stream.0.number);
-            stream.report(|| Activity::Use { address, stream: number });
         }
         if access == Access::Hold {
             return Ok(());
         }
 
-        let guests = users.guests.iter_mut().map(|(stream, access)| (&*stream, access));
+        let guests = users.guests.iter_mut().map(|guest| (&guest.stream, &mut guest.access));
         let mut all: SmallVec<[_; 4]> = guests.chain([(&self.home, &mut users.home)]).collect();
         let has_seen_write = all.iter().any(|(s, a)| *s == stream && **a >= Access::Read);
         for (other, earlier) in &all {
@@ -115,11 +132,24 @@ impl Allocation {
         Ok(())
     }
 
+    #[inline]
+    fn add_guest(&self, users: &mut Users, stream: &Stream, is_recorded: bool) -> Result<()> {
+        if users.guests.len() >= USUAL_GUESTS {
+            self.hand_a_guest_to_home(users)?;
+        }
+        users.guests.push(Guest { stream: stream.clone(), access: Access::Hold, is_recorded });
+        let (address, number) = (self.block.address, stream.0.number);
+        stream.report(|| Activity::Use { address, stream: number });
+        Ok(())
+    }
+
     /// Once the home stream follows a guest, it can stand in for that guest.
     #[cold]
-    fn hand_oldest_guest_to_home(&self, users: &mut Users) -> Result<()> {
-        self.home.follow(&users.guests[0].0)?;
-        users.home = users.home.max(users.guests.remove(0).1);
+    fn hand_a_guest_to_home(&self, users: &mut Users) -> Result<()> {
+        if let Some(oldest) = users.guests.iter().position(Guest::is_settled) {
+            self.home.follow(&users.guests[oldest].stream)?;
+            users.home = users.home.max(users.guests.remove(oldest).access);
+        }
         Ok(())
     }
 

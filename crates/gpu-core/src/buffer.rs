@@ -50,8 +50,8 @@ impl<T: Pod> Buffer<T> {
     /// The device address, for work that reads the buffer on `stream`.
     ///
     /// The stream is ordered after the latest write on any other, and the memory is not reused
-    /// before the work that is queued on it when the buffer drops. Queue that work before the
-    /// buffer is next used on another stream.
+    /// before that work has completed. Queue it before the buffer is next used on another stream
+    /// or, where other threads use the buffer too, under a [`Stream::submission`].
     pub fn address(&self, stream: &Stream) -> Result<u64> {
         Slice::from(self).address(stream)
     }

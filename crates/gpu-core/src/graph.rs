@@ -107,6 +107,7 @@ impl Graph {
         let Some(raw) = self.raw else { return Ok(()) };
 
         let _no_submissions = context.0.submissions.write();
+        let _queueing = stream.queueing();
         for (allocation, access) in &self.buffers {
             allocation.access(stream, *access)?;
         }

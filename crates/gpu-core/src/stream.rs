@@ -3,7 +3,7 @@
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use parking_lot::{Mutex, RwLockReadGuard};
@@ -31,15 +31,26 @@ pub(crate) struct Queue {
     pub(crate) number: u64,
     raw: RawStream,
     owned: bool,
+    /// The operations that may have taken addresses, and have yet to queue their work.
+    queueing: AtomicUsize,
     /// The buffers that the graph has touched so far, while one is being captured.
     pub(crate) capture: Mutex<Option<Touched>>,
 }
 
-/// Keeps graph launches from coming between taking a buffer's address and queueing the work that
-/// uses it. See [`Stream::submission`].
+/// Covers the time between taking a buffer's address and queueing the work that uses it, so that
+/// other threads and graph launches do not take that work for queued. See [`Stream::submission`].
 #[must_use]
 pub struct Submission<'a> {
+    _queueing: Queueing<'a>,
     _turn: RwLockReadGuard<'a, ()>,
+}
+
+pub(crate) struct Queueing<'a>(&'a AtomicUsize);
+
+impl Drop for Queueing<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Release);
+    }
 }
 
 impl Stream {
@@ -74,8 +85,9 @@ impl Stream {
         let id = context.call(|_| unsafe { context.pool().attach(raw, sharing) })?;
         let number = context.0.streams_made.fetch_add(1, Ordering::Relaxed);
         let (pool, observer) = (Arc::clone(context.pool()), context.0.observer.clone());
-        let (context, capture) = (context.clone(), Mutex::new(None));
-        Ok(Self(Arc::new(Queue { context, pool, observer, id, number, raw, owned, capture })))
+        let (context, queueing, capture) = (context.clone(), AtomicUsize::new(0), Mutex::new(None));
+        let queue = Queue { context, pool, observer, id, number, raw, owned, queueing, capture };
+        Ok(Self(Arc::new(queue)))
     }
 
     #[inline(always)]
@@ -246,7 +258,18 @@ impl Stream {
     /// For building a safe operation out of raw addresses: hold the result from taking the
     /// addresses until the work is queued. Do not launch or capture a graph meanwhile.
     pub fn submission(&self) -> Submission<'_> {
-        Submission { _turn: self.context().0.submissions.read_recursive() }
+        let _turn = self.context().0.submissions.read_recursive();
+        Submission { _queueing: self.queueing(), _turn }
+    }
+
+    /// The count rises before a buffer's lock is taken, which publishes it to the buffer's users.
+    pub(crate) fn queueing(&self) -> Queueing<'_> {
+        self.0.queueing.fetch_add(1, Ordering::Relaxed);
+        Queueing(&self.0.queueing)
+    }
+
+    pub(crate) fn is_queueing(&self) -> bool {
+        self.0.queueing.load(Ordering::Acquire) > 0
     }
 
     /// Whether work queued here is being captured into a graph, not run.

@@ -1,6 +1,7 @@
 //! What only this pool promises. What any pool must do is in gpu-conformance.
 
 mod faults;
+mod guests;
 mod model;
 mod warm;
 
