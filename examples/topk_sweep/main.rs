@@ -6,7 +6,7 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
-use gpu_headroom::batch::sweep::{Summary, Sweep};
+use gpu_headroom::batch::sweep::Summary;
 use gpu_headroom::{ErrorKind, Gpu, display_size};
 use gpu_headroom_examples::topk::TopK;
 use gpu_headroom_examples::{DeviceArgs, note};
@@ -49,7 +49,7 @@ fn main() -> ExitCode {
 fn sweep(gpu: &Gpu, topk: &TopK, cases: Vec<Case>) -> Summary {
     note(format_args!("{} cases on {gpu:?}", cases.len()));
     let bar = ProgressBar::new(cases.len() as u64);
-    let sweep = Sweep::new(gpu, gpu.classifier()).on_progress(|_| bar.inc(1));
+    let sweep = gpu.sweep().on_progress(|_| bar.inc(1));
     sweep.run(cases, |case, trial| {
         let input = case.input(trial.stream())?;
         let found = topk.largest(trial.stream(), &input, case.width, case.k)?;
@@ -97,7 +97,7 @@ mod tests {
         ];
         let (gpu, topk) = open();
         let case = Case { rows: 2, width: 100, k: 10 };
-        let summary = Sweep::new(&gpu, gpu.classifier()).run(0..damages.len(), |&at, trial| {
+        let summary = gpu.sweep().run(0..damages.len(), |&at, trial| {
             let on = trial.stream();
             let mut found = topk.largest(on, &case.input(on)?, case.width, case.k)?;
             host::launch(on, (&mut found.values, &mut found.columns), move |(v, c)| {

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use gpu_headroom::batch::sweep::{Status, Summary, Sweep, Tolerance, Trial};
+use gpu_headroom::batch::sweep::{Status, Summary, Tolerance, Trial};
 use gpu_headroom::sim::{Call, SimDevice};
 use gpu_headroom::{Error, ErrorKind, Gpu, Result};
 
@@ -12,10 +12,6 @@ const LARGEST: u64 = 3072 * 131_072 * 4;
 fn open(capacity: u64) -> (Gpu, Arc<SimDevice>) {
     let sim = SimDevice::builder().capacity(capacity).build();
     (Gpu::builder().open_device(sim.clone()).unwrap(), sim)
-}
-
-fn sweep(gpu: &Gpu) -> Sweep<'static> {
-    Sweep::new(gpu, gpu.classifier())
 }
 
 /// The input sizes, in bytes, of the 84 top-k cases.
@@ -38,7 +34,7 @@ fn statuses(summary: &Summary) -> Vec<Status> {
 #[test]
 fn the_peak_is_that_of_the_largest_case() {
     let (gpu, sim) = open(80 << 30);
-    let summary = sweep(&gpu).run(grid(), fill_and_check);
+    let summary = gpu.sweep().run(grid(), fill_and_check);
     assert_eq!((summary.count(Status::Passed), summary.peak()), (84, Some(LARGEST)));
     assert!(sim.counters().peak_bytes <= LARGEST * 102 / 100, "{:?}", sim.counters());
     assert_eq!((sim.live().bytes, sim.violations()), (0, vec![]));
@@ -49,14 +45,14 @@ fn the_peak_is_that_of_the_largest_case() {
 fn no_memory_is_held_while_cases_are_listed() {
     let (gpu, sim) = open(80 << 30);
     let cases = grid().inspect(|_| assert_eq!(sim.live().bytes, 0));
-    sweep(&gpu).run(cases, fill_and_check).into_result().unwrap();
+    gpu.sweep().run(cases, fill_and_check).into_result().unwrap();
 }
 
 #[test]
 fn cases_that_do_not_fit_are_no_pass_and_the_rest_still_run() {
     let (gpu, sim) = open(2 << 30);
     sim.co_tenant_take(1200 << 20);
-    let summary = sweep(&gpu).run(grid(), fill_and_check);
+    let summary = gpu.sweep().run(grid(), fill_and_check);
     let expected = |bytes| if bytes > 848 << 20 { Status::DidNotFit } else { Status::Passed };
     assert_eq!(statuses(&summary), grid().map(expected).collect::<Vec<_>>());
     assert!(summary.to_string().ends_with("84 cases: 78 passed, 6 did not fit"));
@@ -67,7 +63,7 @@ fn cases_that_do_not_fit_are_no_pass_and_the_rest_still_run() {
 fn a_leak_names_its_case() {
     let (gpu, _) = open(1 << 30);
     let mut kept = Vec::new();
-    let summary = sweep(&gpu).run(["before", "hoarder", "after"], |&name, trial| {
+    let summary = gpu.sweep().run(["before", "hoarder", "after"], |&name, trial| {
         let buffer = trial.stream().alloc::<u8>(1 << 20)?;
         kept.extend((name == "hoarder").then_some(buffer));
         fill_and_check(&4096, trial)
@@ -93,7 +89,7 @@ fn a_comparison_cannot_be_ignored_or_left_out() {
         (|_| (), Status::Unchecked),
     ];
     let (gpu, _) = open(1 << 30);
-    let summary = sweep(&gpu).run(0..steps.len(), |&at, trial| {
+    let summary = gpu.sweep().run(0..steps.len(), |&at, trial| {
         steps[at].0(trial);
         Result::<()>::Ok(())
     });
@@ -105,7 +101,7 @@ fn a_comparison_cannot_be_ignored_or_left_out() {
 fn lack_of_memory_hides_nothing_worse() {
     let (gpu, sim) = open(1 << 30);
     let names = ["too big", "wrong", "bug", "panic", "late fault", "fine"];
-    let summary = sweep(&gpu).run(names, |&name, trial| {
+    let summary = gpu.sweep().run(names, |&name, trial| {
         match name {
             "wrong" => trial.expect_equal("x", &[1], &[2]),
             "bug" => return Err(Error::invalid_input("shape mismatch")),
@@ -124,7 +120,7 @@ fn lack_of_memory_hides_nothing_worse() {
 #[test]
 fn printing_cannot_fail_the_run() {
     let (gpu, _) = open(1 << 30);
-    let sweep = sweep(&gpu).on_progress(|_| panic!("no table formatter"));
+    let sweep = gpu.sweep().on_progress(|_| panic!("no table formatter"));
     let summary = sweep.run([4096], fill_and_check);
     let (reader, closed) = io::pipe().unwrap();
     drop(reader);
@@ -135,5 +131,5 @@ fn printing_cannot_fail_the_run() {
 #[test]
 fn an_empty_sweep_is_no_pass() {
     let (gpu, _) = open(1 << 30);
-    assert!(sweep(&gpu).run([], fill_and_check).into_result().is_err());
+    assert!(gpu.sweep().run([], fill_and_check).into_result().is_err());
 }

@@ -1,5 +1,6 @@
-//! Batched jobs on a [`Gpu`].
+//! Batched jobs and sweeps on a [`Gpu`].
 
+use gpu_batch::sweep::Sweep;
 use gpu_batch::{Batches, Lane};
 
 use crate::Gpu;
@@ -19,6 +20,11 @@ impl Gpu {
     /// ```
     pub fn batches<'a, I: IntoIterator>(&self, items: I) -> Batches<'a, I::IntoIter> {
         Batches::new(self, items)
+    }
+
+    /// Sets up a [sweep](gpu_batch::sweep): many checked cases, in the memory of the largest.
+    pub fn sweep<'a>(&self) -> Sweep<'a> {
+        Sweep::new(self, self.classifier())
     }
 }
 
