@@ -43,6 +43,28 @@ fn readings_show_cost_that_is_quadratic_in_length() {
 }
 
 #[test]
+fn a_limit_of_a_few_items_is_used_in_full() {
+    for most in 1..12 {
+        let limit = (1000 + 100 * most) * MIB + 1;
+        let run = Rig::items(600).run(|call| call.measured((1000 + 100 * call.size) * MIB, limit));
+        assert_eq!(run.usual_size(0..600), most);
+    }
+}
+
+#[test]
+fn under_noise_batches_still_grow_as_items_shorten() {
+    for seed in 0..8 {
+        let (mut lengths, mut rng) = (long_tail(20_000), Rng::with_seed(seed));
+        lengths.sort_unstable_by(|a, b| b.cmp(a));
+        let limit = |rng: &mut Rng| 10_000 - rng.usize(..500);
+        let run = Rig::lengths(lengths)
+            .run(|call| call.oom_if(call.size * call.longest > limit(&mut rng)));
+        // A policy that knew the limit would make about 440 calls.
+        assert!(run.calls.len() < 560, "seed {seed}: {}", run.calls.len());
+    }
+}
+
+#[test]
 fn outcomes_alone_find_the_limit() {
     let run = Rig::items(70_000).run(|call| call.oom_if(call.size > 700));
     run.assert_delivered(70_000);

@@ -8,6 +8,8 @@ use super::fit::{self, Formula, Sample};
 use super::{HOST_MARGIN, MARGIN};
 
 const SAMPLES: usize = 24;
+/// In a batch of fewer items than this, one item is too much to give up for a margin.
+const SMALL: usize = 16;
 const READINGS: usize = 24;
 /// A change in usable memory by more than this factor is a new level, and not noise.
 const STEP: f64 = 1.12;
@@ -79,9 +81,18 @@ impl Memory {
     /// How many items of `length` fit, if there are readings to tell.
     pub(super) fn capacity(&self, length: usize) -> Option<usize> {
         let (available, latest) = (self.available?, self.samples.last()?);
-        let margin = if self.fatal { HOST_MARGIN } else { MARGIN };
-        let sizes = self.formulas.iter().map(|formula| formula.capacity(length, available, margin));
-        let size = sizes.reduce(f64::min)? as usize;
+        let sizes = |margin| {
+            self.formulas.iter().map(move |formula| formula.capacity(length, available, margin))
+        };
+        let safest = |margin| sizes(margin).reduce(f64::min).map(|size| size as usize);
+        let mut size = safest(if self.fatal { HOST_MARGIN } else { MARGIN })?;
+        if !self.fatal && size < SMALL {
+            size = safest(0.0)?.min(size + 1);
+            // Two samples cannot tell a line from a curve, and only a new size brings a third.
+            let is_stuck = self.samples.len() == 2
+                && self.samples.iter().any(|old| old.batch == BatchShape::new(size, length));
+            size += usize::from(is_stuck && sizes(0.0).any(|hope| hope as usize > size));
+        }
         // One size cannot tell fixed cost from growth, and the worst case may allow no other.
         let needs_second_size = self.samples.iter().all(|old| old.batch.size == latest.batch.size)
             && length <= latest.batch.longest

@@ -14,6 +14,10 @@ const LONGEST_STRIDE: f64 = 1.0 / 80.0;
 const NUDGE: f64 = 0.95;
 /// How far past a size that failed to look, to see whether the limit has risen.
 const REACH: f64 = 1.15;
+/// Whatever took memory is expected to keep it for at least this many calls.
+const SHORTEST_STAY: f64 = 48.0;
+/// Equal batches that have worked this many times running, with no noise, do not fail by chance.
+const PROVEN: u64 = 16;
 /// A probe must promise to save this share of the time, and this many times what it may cost.
 const LEAST_GAIN: f64 = 0.004;
 const LEAST_RETURN: f64 = 1.5;
@@ -100,7 +104,8 @@ impl Search {
         let fits = |bracket: &Bracket| bracket.sizes(batch.longest).fits;
         let (before, doubted) = (known.bracket.clone(), known.doubted.take());
         let is_surprise = batch.size as f64 <= fits(&before);
-        let may_be_noise = doubted.is_none() && episode.falls == 0 && !may_be_fatal;
+        let was_proven = known.calm_for >= PROVEN && !before.is_noisy() && batch.longest == 1;
+        let may_be_noise = doubted.is_none() && episode.falls == 0 && !may_be_fatal && !was_proven;
         known.bracket.add_failure(batch);
         if known.bracket.is_contradictory() || (is_surprise && !may_be_noise) {
             let before = doubted.unwrap_or(before);
@@ -178,43 +183,75 @@ impl Search {
         length: usize,
         prospects: &Prospects,
     ) -> Option<(f64, &'static str)> {
-        let (fits, fails) = (sizes.fits.floor().max(1.0), sizes.fails.ceil());
-        let cost = prospects.cost.unwrap_or(Cost::EVEN);
-        let Knowledge { settled_for, calm_for, failures, last_failed, .. } = self.known;
+        let fits = sizes.fits.floor().max(1.0);
         let calls_left = match prospects.remaining {
             Some(items) => items as f64 / fits,
-            None => 100.0 + settled_for as f64,
+            None => 100.0 + self.known.settled_for as f64,
         };
-        // What each call would save at `size`, and what failing at it would waste.
-        let saving = |size: f64| cost.per_call * (1.0 - fits / size);
-        let waste = |size: f64| cost.of(size * length as f64 / 2.0);
-        let least_saving = LEAST_GAIN * cost.of(fits * length as f64);
+        let stakes =
+            Stakes { cost: prospects.cost.unwrap_or(Cost::EVEN), fits, length, calls_left };
+        let beyond = self.beyond(sizes, &stakes);
+        beyond.map(|size| (size, "seeing whether the limit has risen")).or_else(|| {
+            Some((self.between(sizes, &stakes)?, "between a size that fits and one that failed"))
+        })
+    }
 
+    fn between(&self, sizes: Sizes, stakes: &Stakes) -> Option<f64> {
+        let Knowledge { calm_for, failures, last_failed: (failed, repeats), .. } = self.known;
+        let (fits, fails) = (stakes.fits, sizes.fails.ceil());
         let middle =
             if fails > 3.0 * fits { (fits * fails).sqrt() } else { (fits + fails) / 2.0 }.floor();
+        // Each slightly shorter item gives new hope for a size that has just failed.
+        let is_too_soon = middle as usize == failed && calm_for < 2 << repeats.min(4);
+        // Under noise a success proves nothing, unless it rules out a curve.
+        let is_futile = self.known.bracket.is_noisy() && middle <= sizes.may_fail;
         // Failures fade, since a long job whose lengths drift must go on learning.
         let setbacks = failures as f64 / (1.0 + calm_for as f64 / 32.0);
-        // Each slightly shorter item gives new hope for a size that has just failed.
-        let is_too_soon = middle as usize == last_failed.0 && calm_for < 2 << last_failed.1.min(4);
-        // Under noise, a success between the two would prove nothing.
-        if !self.known.bracket.is_noisy()
-            && !is_too_soon
-            && saving(middle) > least_saving * (1.0 + (setbacks / DISCOURAGEMENT).powi(2))
-            && calls_left * saving(middle) > LEAST_RETURN * waste(middle)
-        {
-            return Some((middle, "between a size that fits and one that failed"));
-        }
-        let beyond = (fails * REACH).ceil();
-        let (hope, interval) = match self.former_size(length).filter(|&former| former > beyond) {
+        let caution = 1.0 + (setbacks / DISCOURAGEMENT).powi(2);
+        let pays = stakes.saving(middle) > stakes.least_saving() * caution
+            && stakes.calls_left * stakes.saving(middle) > LEAST_RETURN * stakes.waste(middle);
+        (pays && !is_too_soon && !is_futile).then_some(middle)
+    }
+
+    fn beyond(&self, sizes: Sizes, stakes: &Stakes) -> Option<f64> {
+        let (settled, calm) = (self.known.settled_for as f64, self.known.calm_for as f64);
+        let beyond = (sizes.fails.ceil() * REACH).ceil();
+        let waste = stakes.waste(beyond);
+        let former = self.former_size(stakes.length).filter(|&former| former > beyond);
+        let (hope, interval) = match former {
             // This interval balances the probes' cost against that of noticing late.
             Some(former) => {
-                let balanced = (2.0 * settled_for as f64 * waste(beyond) / saving(former)).sqrt();
-                (former, balanced.max(settled_for.saturating_sub(calm_for) as f64 / 4.0))
+                let balanced = 2.0 * settled.max(SHORTEST_STAY) * waste / stakes.saving(former);
+                (former, balanced.sqrt().max((settled - calm) / 4.0))
             }
-            None => (2.0 * fits, 32f64.max(0.7 * settled_for as f64)),
+            None => (2.0 * stakes.fits, 32f64.max(0.7 * settled)),
         };
-        let is_due = calm_for as f64 >= interval.max(4.0);
-        (is_due && saving(hope) > least_saving && calls_left * saving(hope) > 4.0 * waste(beyond))
-            .then_some((beyond, "seeing whether the limit has risen"))
+        let saving = stakes.saving(hope);
+        let pays = saving > stakes.least_saving() && stakes.calls_left * saving > 4.0 * waste;
+        (pays && calm >= interval.max(4.0)).then_some(beyond)
+    }
+}
+
+/// What there is to win or lose, in seconds, by trying more items of one length than `fits`.
+struct Stakes {
+    cost: Cost,
+    fits: f64,
+    length: usize,
+    calls_left: f64,
+}
+
+impl Stakes {
+    /// What each call would save at `size`.
+    fn saving(&self, size: f64) -> f64 {
+        self.cost.per_call * (1.0 - self.fits / size)
+    }
+
+    fn least_saving(&self) -> f64 {
+        LEAST_GAIN * self.cost.of(self.fits * self.length as f64)
+    }
+
+    /// What failing at `size` would waste.
+    fn waste(&self, size: f64) -> f64 {
+        self.cost.of(size * self.length as f64 / 2.0)
     }
 }
