@@ -5,8 +5,10 @@ mod oracle;
 mod replay;
 mod scenario;
 mod table;
+#[cfg(test)]
+mod tests;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context;
 use fastrand::Rng;
@@ -29,6 +31,10 @@ pub(crate) struct Args {
     /// The seed of the generated jobs
     #[arg(long, default_value_t = 0, conflicts_with = "scenarios")]
     seed: u64,
+    /// Generate only the jobs of this kind
+    #[arg(long, conflicts_with = "scenarios")]
+    #[arg(value_parser = ["linear", "fixed_cost", "quadratic", "cotenant", "varlen", "poison", "slower"])]
+    kind: Option<String>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -40,7 +46,8 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
     let classifier = gpu_headroom::classifier();
     if let Some(path) = &args.scenarios {
-        let rows = from_file(path, &*classifier, args.timeline)?;
+        let suite = Suite::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let rows = replay_all(&suite, &*classifier, args.timeline)?;
         if args.json {
             println!("{}", json!({ "rows": rows }));
         } else {
@@ -57,12 +64,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
     Ok(0)
 }
 
-fn from_file(
-    path: &Path,
+fn replay_all(
+    suite: &Suite,
     classifier: &dyn ErrorClassifier,
     timeline: bool,
 ) -> anyhow::Result<Vec<Row>> {
-    let suite = Suite::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let bench = Bench { errors: &suite.errors, classifier, timeline };
     let mut rows = Vec::new();
     for scenario in &suite.scenarios {
@@ -86,6 +92,9 @@ fn generated(
     let (mut rows, mut summaries) = (Vec::new(), Vec::new());
     for (name, kind) in generate::KINDS {
         let (mut rng, mut quiet, mut noisy) = (seeds.fork(), Vec::new(), Vec::new());
+        if args.kind.as_ref().is_some_and(|only| only != name) {
+            continue;
+        }
         for _ in 0..args.generate.unwrap_or(0) {
             let (mut workload, oracle_us) = generate::job(name, kind, &mut rng);
             quiet.extend(bench.rows(&workload, Some(oracle_us))?);

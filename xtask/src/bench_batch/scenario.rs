@@ -99,7 +99,10 @@ pub(super) enum Order {
 
 impl Suite {
     pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
-        let text = fs::read_to_string(path)?;
+        Self::parse(&fs::read_to_string(path)?)
+    }
+
+    pub(super) fn parse(text: &str) -> anyhow::Result<Self> {
         let suite: Self = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
         ensure!(suite.version == 1, "version {} is not known, only 1", suite.version);
         for scenario in &suite.scenarios {
