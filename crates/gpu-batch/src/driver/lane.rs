@@ -55,9 +55,14 @@ impl<T> Batch<T> {
         self.attempt.indices()
     }
 
+    /// The length of each item, at least 1.
+    pub fn lengths(&self) -> &[usize] {
+        self.attempt.lengths()
+    }
+
     /// The greatest length among the items.
     pub fn longest(&self) -> usize {
-        self.attempt.lengths().iter().copied().max().unwrap_or(1)
+        self.lengths().iter().copied().max().unwrap_or(1)
     }
 
     /// The stream to queue work on. Results are delivered only once that work has completed.
@@ -68,6 +73,12 @@ impl<T> Batch<T> {
     /// The device that runs this batch.
     pub fn device(&self) -> &Context {
         self.stream().context()
+    }
+
+    /// That device's position in the job: 0, then 1 for the first
+    /// [`also_on`](crate::Batches::also_on), and so on. It picks the device's own copy of a model.
+    pub fn lane(&self) -> usize {
+        self.attempt.lane()
     }
 
     /// Adds what a library or a subprocess logged during this call. If the call fails, the

@@ -6,8 +6,8 @@
 //! use std::time::Instant;
 //!
 //! use gpu_batch::job::{Fault, Job, Next};
+//! use gpu_batch::policy::Outcome;
 //! use gpu_batch::{Adaptive, Options};
-//! use gpu_core::policy::Outcome;
 //!
 //! # fn step(items: &[u32]) -> std::io::Result<Vec<u32>> { Ok(items.to_vec()) }
 //! let mut job = Job::new(Options::default().with_env()?, vec![Box::new(Adaptive::new())])?;
@@ -48,7 +48,7 @@ use gpu_core::classify::Class;
 use gpu_core::policy::{Action, Headroom, Outcome};
 
 pub use crate::error::Fault;
-use crate::policy::Fixed;
+use crate::policies::Fixed;
 use crate::{JobError, Options, Report, Sort, Stop};
 use isolate::{Misfit, Outage, Trial};
 use queue::{Group, Queue, Reorder};
@@ -56,7 +56,7 @@ use queue::{Group, Queue, Reorder};
 /// After this many failures in a row the job halves the size itself, whatever the policy says.
 const FAILURES_BEFORE_OVERRULING: u32 = 32;
 
-/// What a driver does next on one device.
+/// What a driver does next on one device. A driver must act on every case, so none will be added.
 #[derive(Debug)]
 pub enum Next<T> {
     /// Run the step, and hand the attempt back.
@@ -105,6 +105,11 @@ impl<T> Attempt<T> {
     /// The length of each item.
     pub fn lengths(&self) -> &[usize] {
         &self.group.lengths
+    }
+
+    /// The lane that is to run it.
+    pub fn lane(&self) -> usize {
+        self.lane
     }
 
     /// Whether this runs an item that already has its result, only to learn whether anything

@@ -4,7 +4,7 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::{env, fmt, io};
 
 use futures_lite::future::block_on;
-use gpu_batch::{Batch, Batches, Doubling, Lane, Stop};
+use gpu_batch::{Batch, Batches, Doubling, Lane, Sort, Stop};
 use gpu_core::classify::{Class, Failure, Verdict};
 use gpu_core::pool::PoolOptions;
 use gpu_core::{Context, Error, ErrorClassifier, Result};
@@ -101,6 +101,17 @@ fn an_error_of_the_sink_is_never_retried_even_if_it_is_lack_of_memory() {
 }
 
 #[test]
+fn a_sorted_batch_knows_the_place_and_length_of_each_item() {
+    let job = Batches::new(lane(&device(256).1), ["bb", "", "cccc"]).lengths(|text| text.len());
+    let results = job.sort(Sort::All).fixed_size(3).run(|batch| {
+        assert_eq!((batch.indices(), batch.lengths()), (&[2, 0, 1][..], &[4, 2, 1][..]));
+        assert_eq!(batch.longest(), 4);
+        Result::<_>::Ok(batch.items().to_vec())
+    });
+    assert_eq!(*results.unwrap(), ["bb", "", "cccc"]);
+}
+
+#[test]
 fn a_step_must_return_one_result_for_each_item() {
     let job = Batches::new(lane(&device(256).1), 0..3).fixed_size(3);
     let error = job.run(|_| Result::<_>::Ok(vec![()])).unwrap_err();
@@ -114,7 +125,8 @@ fn when_a_device_is_lost_the_other_finishes_its_items() {
     let (both_started, met) = (Barrier::new(2), AtomicBool::new(false));
     let job = Batches::new(lane(&small), 0..1000).also_on(lane(&large));
     let results = job.run(|batch| {
-        if *batch.device() == large {
+        assert_eq!(batch.device(), [&small, &large][batch.lane()]);
+        if batch.lane() == 1 {
             both_started.wait();
             sim.lose();
         } else if !met.swap(true, Ordering::Relaxed) {
