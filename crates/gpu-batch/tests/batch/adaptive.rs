@@ -124,6 +124,50 @@ fn it_backs_off_for_a_co_tenant_and_grows_back() {
 }
 
 #[test]
+fn a_reading_that_has_just_been_wrong_is_not_believed_at_once() {
+    // Only a batch that reaches the co-tenant sees it, so each smaller one reads the old limit.
+    let run = Rig::items(12_000).run(|call| {
+        let is_shared = call.indices[call.size - 1] >= 10_000;
+        call.measured(call.size * MIB, if is_shared { 20 * MIB } else { 1000 * MIB })
+    });
+    assert_eq!(run.report.failures, 1);
+}
+
+#[test]
+fn an_oversized_item_is_not_mistaken_for_the_limit() {
+    for item in (100..6000).step_by(300) {
+        let rig = Rig::items(30_000).with(|options| options.max_skipped = 1);
+        let run = rig.run(|call| call.oom_if(call.size > 1000 || call.indices.contains(&item)));
+        assert!(run.report.failures <= 20, "item {item}: {:?}", run.sizes());
+        assert_within(run.usual_size(7000..15_000), 850..=1000);
+    }
+}
+
+#[test]
+fn readings_follow_lengths_that_fall_slowly() {
+    let bytes = |call: &Call| 500 * MIB + call.size * call.longest * (400 + call.longest) * 86;
+    let lengths = (0..400).map(|item| 5700 - 4 * item).collect();
+    // Two items fit at first, then only one, until the items have become short enough.
+    let limit = |call: &Call| if call.number < 3 { 6300 * MIB } else { 5700 * MIB };
+    let run = Rig::lengths(lengths).run(|call| call.measured(bytes(call), limit(call)));
+    assert_eq!(run.usual_size(150..300), 2);
+}
+
+#[test]
+fn timings_that_jitter_and_stall_do_not_keep_batches_small() {
+    for seed in 0..8 {
+        let mut rng = Rng::with_seed(seed);
+        let run = Rig::items(100_000).run(|call| {
+            let delay = if rng.u8(..20) == 0 { 5.0 } else { 1.0 + 0.2 * rng.f64() };
+            let mut reply = call.measured(call.size * MIB, 500 * MIB);
+            reply.outcome.elapsed = reply.outcome.elapsed.mul_f64(delay);
+            reply
+        });
+        assert!(run.calls.len() < 220, "seed {seed}: {}", run.calls.len());
+    }
+}
+
+#[test]
 fn one_stray_failure_costs_little() {
     let run = Rig::items(60_000).run(|call| call.oom_if(call.size > 500 || call.number == 40));
     assert_within(run.usual_size(25_000..60_000), 450..=500);

@@ -6,7 +6,7 @@
 
 use gpu_core::policy::BatchShape;
 
-const TERMS: usize = 5;
+pub(super) const TERMS: usize = 5;
 type Vector = [f64; TERMS];
 
 /// A formula stands while its squared error is within this factor of the best one's.

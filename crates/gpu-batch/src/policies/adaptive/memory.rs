@@ -31,10 +31,13 @@ pub(super) struct Memory {
     available: Option<f64>,
     fatal: bool,
     has_failed: bool,
+    /// The items that must succeed before a rise is believed.
+    held_for: usize,
 }
 
 impl Memory {
     pub(super) fn observe(&mut self, batch: BatchShape, peak: u64) {
+        self.held_for = self.held_for.saturating_sub(batch.size);
         let new = Sample { batch, peak: peak as f64 };
         let rough = |batch: BatchShape| {
             [batch.size, batch.longest].map(|n| n.saturating_pow(2).max(1).ilog2())
@@ -45,7 +48,10 @@ impl Memory {
                 && old.batch.longest <= batch.longest
                 && old.peak > new.peak * STEP
         };
-        self.samples.retain(|old| rough(old.batch) != rough(batch) && !outdated(old));
+        // With fewer samples than a formula has terms, even a slightly different shape is news.
+        let are_scarce = self.samples.len() < fit::TERMS;
+        let is_alike = |old| if are_scarce { old == batch } else { rough(old) == rough(batch) };
+        self.samples.retain(|old| !is_alike(old.batch) && !outdated(old));
         if self.samples.len() == SAMPLES {
             self.samples.remove(0);
         }
@@ -59,6 +65,11 @@ impl Memory {
         self.has_failed = true;
     }
 
+    /// Memory has just fallen under a batch of `items`. What comes and goes may do so again.
+    pub(super) fn hold_for(&mut self, items: usize) {
+        self.held_for = items;
+    }
+
     /// Takes a reading of the bytes `available`, and whether passing them may be `fatal`.
     pub(super) fn read(&mut self, available: Option<u64>, fatal: bool) -> Change {
         self.fatal = fatal;
@@ -66,6 +77,9 @@ impl Memory {
         let fixed = self.formulas.iter().map(Formula::fixed).reduce(f64::min).unwrap_or(0.0);
         let is_step = |low: f64, high: f64| high > low && high - fixed > (low - fixed) * STEP;
         let rose = self.readings.iter().any(|&before| is_step(before, now));
+        if rose && self.held_for > 0 {
+            return Change::None;
+        }
         if rose || self.readings.iter().any(|&before| is_step(now, before)) {
             self.readings.clear();
         } else if self.readings.len() == READINGS {

@@ -37,8 +37,7 @@ const BLIND_HOST_SIZE: usize = 256;
 ///
 /// ```
 /// use gpu_batch::Adaptive;
-/// use gpu_core::BatchPolicy;
-/// use gpu_core::policy::{Action, BatchShape, Headroom, Items, Outcome};
+/// use gpu_batch::policy::{Action, BatchPolicy, BatchShape, Headroom, Items, Outcome};
 ///
 /// let (mut policy, room, mut size) = (Adaptive::new(), Headroom::new(1000 << 20), 0);
 /// for _ in 0..8 {
@@ -90,9 +89,10 @@ impl Adaptive {
         if self.memory.read(room.map(|room| room.available), fatal) == memory::Change::Rose {
             self.search.limit_rose();
         }
-        if let Some((batch, class)) = self.failure.take()
-            && self.memory.capacity(batch.longest).is_none_or(|fits| batch.size <= fits.max(1))
-        {
+        let Some((batch, class)) = self.failure.take() else { return };
+        if self.memory.capacity(batch.longest).is_some_and(|fits| batch.size > fits.max(1)) {
+            self.memory.hold_for(batch.size);
+        } else {
             let in_host_memory = class == Class::HostOom && !(self.on_host && protected);
             self.search.failed(batch, fatal || in_host_memory);
             self.memory.note_failure();

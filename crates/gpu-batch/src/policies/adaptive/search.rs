@@ -60,6 +60,7 @@ impl Knowledge {
 #[derive(Clone, Debug)]
 struct Episode {
     items: usize,
+    failures: u32,
     /// How many times the limit seemed to fall. Again and again, it is one item and not the limit.
     falls: u32,
     before: Knowledge,
@@ -97,10 +98,13 @@ impl Search {
         let known = &mut self.known;
         let episode = self.episode.get_or_insert_with(|| Episode {
             items: batch.size,
+            failures: 0,
             falls: 0,
             before: known.clone(),
         });
-        episode.items = episode.items.min(batch.size);
+        // Until the limit seems to fall, an earlier failure may have been a plain overshoot.
+        episode.items = if episode.falls == 0 { batch.size } else { episode.items.min(batch.size) };
+        episode.failures += 1;
         let fits = |bracket: &Bracket| bracket.sizes(batch.longest).fits;
         let (before, doubted) = (known.bracket.clone(), known.doubted.take());
         let is_surprise = batch.size as f64 <= fits(&before);
@@ -153,7 +157,9 @@ impl Search {
                 ((*items as f64).min(sizes.may_fail) / 2.0, "closing in on an item that fails")
             }
             _ if sizes.fits == 0.0 => (sizes.may_fail / 2.0, "backing off"),
-            Some(Episode { falls: 1.., .. }) => (sizes.fits, "finishing a batch that failed"),
+            Some(Episode { falls: 1.., .. } | Episode { failures: 3.., .. }) => {
+                (sizes.fits, "finishing a batch that failed")
+            }
             _ if sizes.fails.is_infinite() => self.grow(sizes.fits, length, prospects),
             _ if self.known.wary => (sizes.fits, "host memory ran out above this"),
             _ => self.probe(sizes, length, prospects).unwrap_or((sizes.fits, "known to fit")),
