@@ -43,14 +43,14 @@ impl Workload {
     /// The largest batch that fits, from the item `from` on.
     pub(super) fn largest_batch(&self, from: usize) -> usize {
         if self.scenario.lengths.is_none() {
-            let (mut fits, mut fails) = (0, self.lengths.len() - from + 1);
+            let (mut fits, mut fails) = (0, self.scenario.items - from + 1);
             while fails - fits > 1 {
                 let size = fits.midpoint(fails);
                 *(if self.fits(from..from + size, 1) { &mut fits } else { &mut fails }) = size;
             }
             return fits;
         }
-        let longest = self.lengths[from..].iter().scan(0, |longest, &length| {
+        let longest = self.lengths(from).scan(0, |longest, length| {
             *longest = length.max(*longest);
             Some(*longest)
         });
@@ -59,7 +59,7 @@ impl Workload {
 
     fn fewest_calls(&self) -> Split {
         let (mut split, mut from) = (Split::default(), 0);
-        while from < self.lengths.len() {
+        while from < self.scenario.items {
             let size = self.largest_batch(from);
             split = split.plus(size.min(1), self.call_us(size, 1));
             from += size.max(1);
@@ -69,7 +69,7 @@ impl Workload {
 
     /// Time is convex in size, so for each number of calls the most even split is the quickest.
     fn even_split(&self) -> Split {
-        let (items, largest) = (self.lengths.len(), self.largest_batch(0));
+        let (items, largest) = (self.scenario.items, self.largest_batch(0));
         let split = |calls: usize| {
             let (size, larger) = (items / calls, items % calls);
             Split::default()
@@ -81,12 +81,12 @@ impl Workload {
     }
 
     fn any_split(&self) -> Split {
-        let items = self.lengths.len();
+        let items = self.scenario.items;
         let mut best = vec![Split::default(); items + 1];
         for from in (0..items).rev() {
             let (mut longest, mut quickest) = (0, None::<Split>);
-            for to in from + 1..=items {
-                longest = longest.max(self.lengths[to - 1]);
+            for (length, to) in self.lengths(from).zip(from + 1..) {
+                longest = longest.max(length);
                 if !self.fits(from..to, longest) {
                     break;
                 }

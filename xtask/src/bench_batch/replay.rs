@@ -102,7 +102,7 @@ impl Bench<'_> {
         let mut options = Options::default();
         options.max_skipped = MOST_SKIPPED;
         let mut job = Job::new(options, vec![policy])?;
-        let mut source = workload.lengths.iter().map(|&length| ((), length));
+        let mut source = workload.lengths(0).map(|length| ((), length));
         let (mut room, mut delivered) = (None, 0);
         loop {
             match job.next(0, room, &mut source) {
@@ -128,7 +128,7 @@ impl Bench<'_> {
             }
         }
         row.skipped = job.report().skipped.iter().map(|item| item.index).collect();
-        row.completed = delivered + row.skipped.len() == workload.lengths.len();
+        row.completed = delivered + row.skipped.len() == workload.scenario.items;
         Ok(row)
     }
 

@@ -7,7 +7,8 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-const MOST_ITEMS: usize = 10_000_000;
+const MOST_ITEMS: usize = 100_000_000;
+const MOST_ITEMS_WITH_LENGTHS: usize = 10_000_000;
 
 #[derive(Deserialize)]
 pub(super) struct Suite {
@@ -112,7 +113,8 @@ impl Suite {
     }
 
     fn check(&self, scenario: &Scenario) -> anyhow::Result<()> {
-        ensure!(scenario.items <= MOST_ITEMS, "it has more than {MOST_ITEMS} items");
+        let most = if scenario.lengths.is_some() { MOST_ITEMS_WITH_LENGTHS } else { MOST_ITEMS };
+        ensure!(scenario.items <= most, "it has more than {most} items");
         ensure!(
             scenario.bug_item.is_none() || scenario.bug_error.is_some(),
             "bug_item needs a bug_error"
@@ -155,22 +157,28 @@ fn draw(seed: u64, index: u64) -> u128 {
 pub(super) struct Workload {
     pub(super) scenario: Scenario,
     pub(super) order: Order,
-    pub(super) lengths: Vec<usize>,
+    /// Empty if the items have none.
+    lengths: Vec<usize>,
 }
 
 impl Workload {
     pub(super) fn new(scenario: Scenario, order: Order) -> Self {
-        let length = |index| {
-            scenario.lengths.map_or(1, |Lengths { seed, min, max, power }| {
+        let mut lengths = Vec::new();
+        if let Some(Lengths { seed, min, max, power }) = scenario.lengths {
+            lengths.extend((0..scenario.items as u64).map(|index| {
                 let above = (u128::from(max - min) * draw(seed, index).pow(power)) >> (16 * power);
                 min as usize + above as usize
-            })
-        };
-        let mut lengths: Vec<_> = (0..scenario.items as u64).map(length).collect();
+            }));
+        }
         if order == Order::LongestFirst {
             lengths.sort_unstable_by(|a, b| b.cmp(a));
         }
         Self { scenario, order, lengths }
+    }
+
+    /// The length of each item, from the item `from` on.
+    pub(super) fn lengths(&self, from: usize) -> impl Iterator<Item = usize> {
+        (from..self.scenario.items).map(|item| self.lengths.get(item).copied().unwrap_or(1))
     }
 
     pub(super) fn memory(&self, size: usize, longest: usize) -> u64 {

@@ -45,7 +45,7 @@ fn a_bad_file_is_refused_with_its_cause() {
     for (good, bad, cause) in [
         (r#""version": 1"#, r#""version": 2"#, "version 2"),
         (r#""oom_error": "wrapped_oom""#, r#""oom_error": "typo""#, r#"no "typo""#),
-        (r#""items": 12000"#, r#""items": 12000000000"#, "more than 10000000 items"),
+        (r#""items": 12000"#, r#""items": 12000000000"#, "more than 100000000 items"),
         (r#""min": 8"#, r#""min": 8000"#, "min <= max"),
         ("per_batch_sq", "per_batch", "unknown field `per_batch`"),
     ] {
