@@ -26,7 +26,7 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    pub(super) fn start(mut command: Command) -> io::Result<Self> {
+    pub(super) fn start(mut command: Command, signals: &mut Signals) -> io::Result<Self> {
         let (stdout, stderr) = (io::stdout(), io::stderr());
         let (errors, errors_input) = Relay::to(stderr.as_fd())?;
         let mut outputs: Vec<Output> = vec![(errors, Scanner::feed)];
@@ -43,7 +43,12 @@ impl Attempt {
         // With a terminal the command must stay in our group, to read from it and to stop on
         // Ctrl-Z. Without one it leaves, or a signal to the group would reach it twice.
         let shares_terminal = File::open("/dev/tty").is_ok();
-        Ok(Self { keeper: Keeper::spawn(command, !shares_terminal)?, outputs, shares_terminal })
+        // These came before there was a command for the terminal to signal. Taken after the start,
+        // they could include a Ctrl-C that the command has already had.
+        let early = signals.take();
+        let keeper = Keeper::spawn(command, !shares_terminal)?;
+        early.iter().for_each(|signal| keeper.signal(signal.number));
+        Ok(Self { keeper, outputs, shares_terminal })
     }
 
     pub(super) fn finish(
@@ -51,8 +56,6 @@ impl Attempt {
         signals: &mut Signals,
         scanner: &mut Scanner,
     ) -> io::Result<ExitStatus> {
-        // These may have come before there was a command for the terminal to signal.
-        signals.take().iter().for_each(|signal| self.keeper.signal(signal.number));
         while !wait([self.keeper.interest()], Some(Duration::ZERO))? {
             let outputs = self.outputs.iter().filter_map(|(relay, _)| relay.interest());
             wait(outputs.chain([signals.interest(), self.keeper.interest()]), None)?;

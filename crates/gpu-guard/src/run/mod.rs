@@ -101,8 +101,8 @@ impl Supervisor {
     }
 
     /// Keeps `{batch}` times `{accum}` at this, by trying only its divisors.
-    pub fn effective_batch(self, effective_batch: Option<u32>) -> Self {
-        Self { effective_batch, ..self }
+    pub fn effective_batch(self, effective_batch: impl Into<Option<u32>>) -> Self {
+        Self { effective_batch: effective_batch.into(), ..self }
     }
 
     /// Whether to rerun after a SIGKILL that the cgroup does not put down to lack of memory.
@@ -173,7 +173,7 @@ impl Supervisor {
             attempts += 1;
             let oom_kills = OomKills::watch(&self.process);
             let mut scanner = self.classifier.scanner();
-            let attempt = self.start(size, attempts)?;
+            let attempt = self.start(size, attempts, &mut signals)?;
             let status = attempt.finish(&mut signals, &mut scanner).map_err(cannot_supervise)?;
             let typed = signals.stop.is_some_and(|signal| signal.typed);
             let interrupted = typed && status.signal() == Some(libc::SIGINT);
@@ -199,12 +199,12 @@ impl Supervisor {
         }
     }
 
-    fn start(&self, size: Size, attempt: u32) -> Result<Attempt> {
+    fn start(&self, size: Size, attempt: u32, signals: &mut Signals) -> Result<Attempt> {
         let mut words = self.command.iter().map(|word| size.fill(word));
         let program = words.next().unwrap_or_default();
         let mut command = Command::new(&program);
         command.args(words).env(ATTEMPT_VARIABLE, attempt.to_string());
-        Attempt::start(command).map_err(|error| {
+        Attempt::start(command, signals).map_err(|error| {
             Error::new(ErrorKind::Unavailable, format!("cannot run {program:?}")).with_source(error)
         })
     }
