@@ -253,14 +253,18 @@ fn a_setup_that_fails_says_why() {
 #[test]
 fn the_cause_of_an_opaque_error_is_read_from_stderr_and_not_hidden() {
     let stderr = as_program(|| {
-        completes(&mut echo(|items| {
-            if items.len() > 8 {
-                eprintln!("memory allocation of 4096 bytes failed");
-                return Err("the forward pass returned -1".into());
-            }
-            Ok(())
-        }));
-        assert_eq!(count("start"), 1);
+        let mut steps =
+            ["the forward pass returned -1", "RuntimeError: the call failed"].map(|words| {
+                echo(move |items| {
+                    if items.len() > 8 {
+                        eprintln!("memory allocation of 4096 bytes failed");
+                        return Err(words.into());
+                    }
+                    Ok(())
+                })
+            });
+        steps.iter_mut().for_each(completes);
+        assert_eq!(count("start"), 2);
     });
     assert!(stderr.is_none_or(|stderr| stderr.contains("4096 bytes failed")));
 }

@@ -14,6 +14,9 @@ pub(super) const READY: u8 = 0;
 pub(super) const REPLY: u8 = 1;
 pub(super) const FAILURE: u8 = 2;
 
+/// The classifier's rule for a message that says only that something failed.
+const ANY_ERROR: &str = "error";
+
 /// An error that the worker has survived.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Complaint {
@@ -50,7 +53,10 @@ impl Complaint {
     /// The worker's own verdict, if it names a cause. Otherwise stderr may know more.
     pub(super) fn definite_verdict(&mut self) -> Option<Verdict> {
         let sent = self.verdict.take()?;
-        let class = sent.class.parse().ok().filter(|&class| class != Class::SuspectedOom)?;
+        let class = sent.class.parse().ok()?;
+        if class == Class::SuspectedOom || sent.rule == ANY_ERROR {
+            return None;
+        }
         let mut verdict = Verdict::new(class, sent.rule, sent.evidence);
         (verdict.vendor, verdict.advice) = (sent.vendor, sent.advice);
         sizes_of(&mut verdict).into_iter().zip(sent.sizes).for_each(|(size, sent)| *size = sent);
@@ -95,9 +101,8 @@ impl Parent {
     /// Answers the request with an error or, before the first one, says why the worker cannot
     /// start.
     ///
-    /// `message` should hold the error's causes too. Without a `verdict`, or with a mere
-    /// suspicion, the parent classifies it together with stderr. `detail` is for the caller, such
-    /// as a pickled exception.
+    /// `message` should hold the error's causes too. Unless `verdict` names a cause, the parent
+    /// classifies it together with stderr. `detail` is for the caller, such as a pickled exception.
     pub fn fail(
         &mut self,
         message: &str,
