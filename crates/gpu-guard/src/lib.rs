@@ -19,7 +19,9 @@ mod isolated;
 mod process;
 #[cfg(target_os = "linux")]
 pub mod run;
+// For the Python package, which is released with this crate. It is no part of the stable API.
 #[cfg(target_os = "linux")]
+#[doc(hidden)]
 pub mod tap;
 #[cfg(target_os = "linux")]
 pub mod worker;
