@@ -1,6 +1,7 @@
 //! Records what a program does with its pool, in the format of docs/traces.md.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::fmt;
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufWriter, Write};
 use std::panic::Location;
@@ -18,6 +19,9 @@ pub(crate) const FORMAT_PREFIX: &str = "# gpu-headroom trace ";
 pub(crate) const FORMAT_VERSION: u32 = 1;
 /// Notes are comments, so that any reader of the plain format can skip them.
 pub(crate) const NOTE_PREFIX: &str = "#@";
+
+/// Weights may be read by a new stream for each request, for as long as a service runs.
+const MOST_OLDER_USES: usize = 32;
 
 type Site = &'static Location<'static>;
 
@@ -119,6 +123,12 @@ impl Observer for Recorder {
     }
 }
 
+impl fmt::Debug for Recorder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Recorder").field("path", &self.path).finish_non_exhaustive()
+    }
+}
+
 impl Drop for Recorder {
     fn drop(&mut self) {
         if self.log.get_mut().unsaved > 0 {
@@ -199,7 +209,11 @@ impl Log {
         if self.entries.len() >= self.limit {
             match self.entries.pop_front() {
                 Some(oldest @ (Entry::Alloc { id, .. } | Entry::Use { id, .. })) => {
-                    self.older.entry(id).or_default().push(oldest);
+                    let kept = self.older.entry(id).or_default();
+                    kept.push(oldest);
+                    if kept.len() > 1 + MOST_OLDER_USES {
+                        kept.remove(1);
+                    }
                 }
                 Some(Entry::Free { id }) => drop(self.older.remove(&id)),
                 Some(Entry::Reserved(bytes)) => self.older_reserved = bytes,

@@ -124,6 +124,17 @@ fn the_buffer_is_bounded_but_forgets_no_live_block() {
 }
 
 #[test]
+fn the_buffer_does_not_grow_with_the_streams_that_read_one_block() {
+    let rig = Rig::new("run.csv", 20);
+    let weights = rig.context.stream().unwrap().alloc::<u8>(MIB).unwrap();
+    for _ in 0..500 {
+        weights.record_use(&rig.context.stream().unwrap()).unwrap();
+    }
+    assert_eq!(rig.flushed().end_live_bytes, MIB as u64);
+    assert!(Replay::new(&trace(rig.file())).ops() < 60);
+}
+
+#[test]
 fn dropping_the_pool_writes_the_file() {
     let Rig { context, recorder, path, _folder, .. } = Rig::new("run.csv", 10);
     drop(context.stream().unwrap().alloc::<u8>(77).unwrap());
