@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use gpu_core::parse_size;
@@ -34,7 +35,7 @@ struct Report {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
-    let (trace, devices) = args.input.load()?;
+    let Loaded { trace, devices, progress } = args.input.load("explaining")?;
     let trace = args.capacity.into_iter().fold(trace, Trace::with_device_size);
     let explanation = Explanation::new(&trace)?;
     if let Some(page) = &args.html {
@@ -48,6 +49,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
             .with_context(|| format!("cannot write {}", page.display()))?;
     }
 
+    drop(progress);
     let mut out = std::io::stdout().lock();
     if args.json {
         writeln!(out, "{}", serde_json::to_string(&Report { explanation, devices })?)?;
@@ -70,17 +72,30 @@ pub(crate) struct Input {
     device: Option<usize>,
 }
 
+pub(crate) struct Loaded {
+    pub(crate) trace: Trace,
+    /// The numbers of all the devices in the file.
+    devices: Vec<usize>,
+    /// Stays on a terminal until it is dropped.
+    pub(crate) progress: ProgressBar,
+}
+
 impl Input {
-    /// The chosen trace, and the numbers of all the devices in the file.
-    pub(crate) fn load(&self) -> anyhow::Result<(Trace, Vec<usize>)> {
+    /// Reads the file behind a progress bar, which then names the `next_task`.
+    pub(crate) fn load(&self, next_task: &'static str) -> anyhow::Result<Loaded> {
         let read = || {
             let file = File::open(&self.file)?;
-            let style = ProgressStyle::with_template("reading {wide_bar} {bytes}/{total_bytes}")?;
-            let progress = ProgressBar::new(file.metadata()?.len()).with_style(style);
-            let traces =
-                gpu_trace::read(progress.with_finish(ProgressFinish::AndClear).wrap_read(file))?;
+            let template = "{spinner} {msg:10} {wide_bar} {bytes}/{total_bytes}";
+            let progress = ProgressBar::new(file.metadata()?.len())
+                .with_style(ProgressStyle::with_template(template)?)
+                .with_message("reading")
+                .with_finish(ProgressFinish::AndClear);
+            progress.tick();
+            progress.enable_steady_tick(Duration::from_millis(100));
+            let traces = gpu_trace::read(progress.wrap_read(file))?;
+            progress.set_message(next_task);
             let devices = traces.iter().map(Trace::device).collect();
-            anyhow::Ok((Trace::choose(traces, self.device)?, devices))
+            anyhow::Ok(Loaded { trace: Trace::choose(traces, self.device)?, devices, progress })
         };
         read().with_context(|| self.file.display().to_string())
     }

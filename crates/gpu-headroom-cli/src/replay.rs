@@ -7,7 +7,7 @@ use gpu_core::{display_size, parse_size};
 use gpu_trace::{MinCapacity, Outcome, Replay};
 use serde::Serialize;
 
-use crate::explain::Input;
+use crate::explain::{Input, Loaded};
 
 /// Replay an allocation trace through the pool
 #[derive(clap::Args)]
@@ -53,7 +53,9 @@ struct Report {
 pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
     let is_possible = |capacity| (1..=Replay::UNLIMITED).contains(&capacity);
     ensure!(args.capacity.is_none_or(is_possible), "--capacity must be above 0 and at most 16 TiB");
-    let replay = Replay::new(&args.input.load()?.0).segments(args.segments);
+    let Loaded { trace, progress, .. } = args.input.load("replaying")?;
+    let replay = Replay::new(&trace).segments(args.segments);
+    drop(trace);
     ensure!(replay.allocs() > 0, "the trace has no allocations");
     let unlimited = replay.unlimited()?;
     let report = Report {
@@ -70,6 +72,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
         at_capacity: args.capacity.map(|capacity| replay.at(capacity)).transpose()?,
         smallest: args.min_capacity.then(|| replay.min_capacity(args.probes)).transpose()?,
     };
+    drop(progress);
     let mut out = std::io::stdout().lock();
     if args.json {
         writeln!(out, "{}", serde_json::to_string(&report)?)?;
