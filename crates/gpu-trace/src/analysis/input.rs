@@ -30,7 +30,9 @@ fn read_plain(input: &mut dyn Read) -> Result<Vec<Trace>> {
     let input = BufReader::with_capacity(1 << 16, input);
     match head[..] {
         [] => Err(Error::invalid_input("the file is empty")),
-        [b'P', b'K', 3, 4, ..] => Err(checkpoint("a zip archive, as torch.save writes")),
+        [b'P', b'K', 3, 4, ..] => {
+            Err(checkpoint("a zip archive, as torch.save writes; unzip any other first"))
+        }
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Err(checkpoint("a safetensors file")),
         [b'G', b'G', b'U', b'F', ..] => Err(checkpoint("a GGUF file")),
         [0x80, ..] => snapshot::read(&Pickle::read(input)?),

@@ -3,7 +3,7 @@
 //! Values live in one table and refer to each other by number, so a memoised value is stored once
 //! however often it is used, and nothing recurses. Opcodes are those of CPython's `pickletools`.
 
-use std::io::{BufRead, Read};
+use std::io::{self, BufRead, Read};
 
 use gpu_core::{Error, Result};
 
@@ -16,7 +16,7 @@ const MOST_WAITING: usize = 1 << 25;
 /// Only this many of a dict's keys are searched, and this much of a text is kept, so that using
 /// one large value many times costs no more than using a small one.
 const MOST_KEYS: usize = 256;
-const LONGEST_TEXT: usize = 1024;
+const LONGEST_TEXT: u64 = 1024;
 /// The number that opens a file in `torch.save`'s older format.
 const TORCH_SAVE_MAGIC: [u8; 10] = *b"\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
@@ -188,15 +188,12 @@ impl<R: BufRead> Machine<R> {
         Ok(u64::from_le_bytes(wide))
     }
 
-    /// Bytes that follow an `N`-byte length. Memory grows only as they really arrive.
-    fn counted<const N: usize>(&mut self) -> Result<Vec<u8>> {
-        let length = self.number::<N>()?;
-        let mut bytes = Vec::with_capacity(length.min(1 << 16) as usize);
-        self.input.by_ref().take(length).read_to_end(&mut bytes).map_err(unreadable)?;
-        if (bytes.len() as u64) < length {
-            return Err(unreadable(std::io::ErrorKind::UnexpectedEof.into()));
+    fn skip(&mut self, length: u64) -> Result<()> {
+        let skipped = io::copy(&mut self.input.by_ref().take(length), &mut io::sink());
+        if skipped.map_err(unreadable)? < length {
+            return Err(unreadable(io::ErrorKind::UnexpectedEof.into()));
         }
-        Ok(bytes)
+        Ok(())
     }
 
     fn protocol(&mut self) -> Result<()> {
@@ -226,14 +223,17 @@ impl<R: BufRead> Machine<R> {
     }
 
     fn text<const N: usize>(&mut self) -> Result<()> {
-        let bytes = self.counted::<N>()?;
-        self.make(Node::Text(
-            String::from_utf8_lossy(&bytes[..bytes.len().min(LONGEST_TEXT)]).into(),
-        ))
+        let length = self.number::<N>()?;
+        let mut kept = vec![0; length.min(LONGEST_TEXT) as usize];
+        self.input.read_exact(&mut kept).map_err(unreadable)?;
+        if length > LONGEST_TEXT {
+            self.skip(length - LONGEST_TEXT)?;
+        }
+        self.make(Node::Text(String::from_utf8_lossy(&kept).into()))
     }
 
     fn blob<const N: usize>(&mut self) -> Result<()> {
-        self.counted::<N>()?;
+        self.number::<N>().and_then(|length| self.skip(length))?;
         self.make(Node::Other)
     }
 

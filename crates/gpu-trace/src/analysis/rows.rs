@@ -59,7 +59,11 @@ impl Header {
                 .iter()
                 .position(|name| name.eq_ignore_ascii_case(column))
                 .ok_or_else(|| {
-                    bad(format!("expected the header op,id,bytes,stream, found {}", excerpt(line)))
+                    bad(format!(
+                        "expected the header op,id,bytes,stream of a trace, or a snapshot pickled \
+                         with protocol 2 to 5, but found {}",
+                        excerpt(line)
+                    ))
                 })?;
         }
         Ok(Self { separator, positions, width: names.len() })
@@ -191,7 +195,7 @@ impl Parser {
             "start" => self.trace.prologue = self.trace.events.len(),
             "site" => {
                 let (site, line) = (number(field())?, number(field())?);
-                let file = rest.splitn(3, ',').nth(2).unwrap_or("");
+                let file = rest.splitn(3, ',').nth(2).unwrap_or("").trim();
                 self.sites.insert(site, Arc::make_mut(&mut self.trace.stacks).add_site(file, line));
             }
             "at" => self.placement = Some((self.site(field())?, number(field())?)),
