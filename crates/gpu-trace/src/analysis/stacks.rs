@@ -179,9 +179,22 @@ fn owner_of(path: &str) -> Owner {
         || path.contains(".so.")
     {
         Owner::Native
-    } else if is_generated || LIBRARY_FOLDERS.iter().any(|folder| path.contains(folder)) {
+    } else if is_generated
+        || LIBRARY_FOLDERS.iter().any(|folder| path.contains(folder))
+        || is_windows_standard_library(path)
+    {
         Owner::Library
     } else {
         Owner::User
     }
+}
+
+/// On Windows it lies in a plain `Lib`, which only the folder above tells from a user's own.
+fn is_windows_standard_library(path: &str) -> bool {
+    let Some((home, _)) = path.rsplit_once("/lib/") else { return false };
+    let (parent, name) = home.rsplit_once('/').unwrap_or_default();
+    let is_python = ["python3", "cpython-", "anaconda", "miniconda", "miniforge"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix));
+    is_python || parent.ends_with("/envs")
 }

@@ -27,9 +27,19 @@ fn a_job_that_no_allocator_could_fit_is_too_big() {
     assert_eq!(causes(&explanation), [Cause::TooBig]);
     assert_eq!((explanation.ooms[0].size, explanation.ooms[0].device_free), (7 * GIB, 100 * MIB));
     assert_says(words(&explanation), "train.py:20 in main asked for 7.0 GiB");
-    assert_says(words(&explanation), "makes 9.0 GiB, and only 8.1 GiB was within reach");
+    assert_says(words(&explanation), "that is 924.0 MiB more than the 8.1 GiB within reach");
     let smallest = explanation.smallest_device_bytes.unwrap();
     assert!((9 * GIB..9 * GIB + 100 * MIB).contains(&smallest), "{smallest}");
+}
+
+#[test]
+fn a_near_miss_says_by_how_much() {
+    for (free, phrase) in [(3, "17.0 MiB more than the 24.0 GiB"), (21, "no room for rounding")] {
+        let mut torch = Torch::default();
+        torch.alloc(24 * GIB, at(10));
+        torch.oom(20 * MIB, free * MIB, at(20));
+        assert_says(words(&torch.explain()), phrase);
+    }
 }
 
 #[test]
@@ -93,6 +103,9 @@ fn memory_that_the_process_once_had_and_lost_is_held_outside() {
     let explanation = torch.explain();
     assert_eq!(causes(&explanation), [Cause::HeldOutside]);
     assert_eq!(explanation.diagnoses[0].outside_bytes, 11 * GIB);
+    assert!(!words(&explanation).contains("smaller batch"));
+    torch.oom(12 * GIB - MIB, GIB, at(20));
+    assert_says(words(&torch.explain()), "under 5% to spare");
 }
 
 #[test]
@@ -126,5 +139,7 @@ fn many_failures_still_fit_one_screen() {
     assert_eq!((explanation.diagnoses.len(), explanation.smallest_device_bytes), (200, None));
     let text = explanation.to_string();
     assert_says(&text, "Out of memory 100 times: memory is fragmented");
+    assert_says(&text, "The last time, train.py:198 in main");
+    assert_says(words(&explanation), "in pieces of at most 512.0 MiB");
     assert!(text.lines().count() <= 24 && text.lines().all(|line| line.len() <= 100), "{text}");
 }

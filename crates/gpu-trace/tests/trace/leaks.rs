@@ -134,3 +134,25 @@ fn the_layers_of_one_forward_pass_are_not_steps() {
     torch.oom(GIB, 0, in_layer(6));
     assert_eq!(leaks(&torch), []);
 }
+
+#[test]
+fn without_stacks_layers_are_named_as_a_possible_cause() {
+    let mut torch = Torch::default();
+    forward(&mut torch, 48, GIB);
+    torch.oom(2 * GIB, GIB, json!([]));
+    torch.forget_stacks();
+    let answer = words(&torch.explain());
+    assert_says(&answer, "may be the layers of one pass");
+    assert_says(&answer, "Cure: Use a smaller batch");
+}
+
+#[test]
+fn a_leak_is_the_cure_only_if_it_makes_up_the_shortfall() {
+    for (request, cure) in [(50 * MIB, "Cure: Stop the growth"), (GIB, "Cure: Use a smaller batch")]
+    {
+        let mut torch = train(0, 10, |torch, _| _ = torch.alloc(8 * MIB, at(9)));
+        torch.alloc(GIB, at(10));
+        torch.oom(request, 0, at(10));
+        assert_says(words(&torch.explain()), cure);
+    }
+}

@@ -14,6 +14,7 @@ fn figures(e: &Explanation) -> [[u64; 3]; 2] {
 fn a_recording_from_mid_run_counts_what_was_there_before() {
     let mut torch = Torch::default();
     torch.alloc(100 * MIB, at(1));
+    torch.alloc(5 * MIB, json!([]));
     let earlier = torch.alloc(30 * MIB, at(2));
     torch.events.clear();
     let block = torch.alloc(50 * MIB, at(3));
@@ -22,16 +23,16 @@ fn a_recording_from_mid_run_counts_what_was_there_before() {
     torch.free(block);
 
     let explanation = torch.explain();
-    assert_eq!(figures(&explanation), [[130, 180, 100], [130, 220, 170]]);
+    assert_eq!(figures(&explanation), [[135, 185, 105], [135, 225, 175]]);
     let held = explanation.lines.iter().map(|l| (l.source.to_string(), l.at_peak_bytes / MIB));
     let expected = [
         ("train.py:1 in main", 100),
         ("train.py:3 in main", 50),
-        ("(allocated before the recording)", 30),
+        ("(allocated before the recording)", 35),
     ];
     assert_eq!(held.collect::<Vec<_>>(), expected.map(|(line, mib)| (line.to_owned(), mib)));
     let replay = Replay::new(&trace(torch.dump()));
-    assert_eq!((replay.ops(), replay.peak_live()), (5, 180 * MIB));
+    assert_eq!((replay.ops(), replay.peak_live()), (6, 185 * MIB));
 }
 
 #[test]
@@ -101,6 +102,11 @@ fn a_block_is_charged_to_the_innermost_line_of_the_users_own() {
     assert_says(charged(&[&native, &library]), "functional.py:2 in einsum");
     assert_eq!(charged(&[&native, &engine]), "(backward pass)");
     assert_eq!(charged(&[]), "(no stack recorded)");
+    for home in [r"C:\Programs\Python311", r"D:\miniconda3", r"D:\miniconda3\envs\vision"] {
+        let standard = frame(&format!(r"{home}\Lib\copy.py"), 5, "deepcopy");
+        assert_eq!(charged(&[&standard, &outer]), "train.py:4 in main");
+    }
+    assert_eq!(charged(&[&frame("job/lib/net.py", 6, "f"), &outer]), "job/lib/net.py:6 in f");
 }
 
 #[test]

@@ -115,6 +115,12 @@ impl Torch {
         }));
     }
 
+    /// Makes it a recording that kept no frames.
+    pub(crate) fn forget_stacks(&mut self) {
+        let holders = self.events.iter_mut().chain(self.blocks.values_mut());
+        holders.for_each(|holder| holder["frames"] = json!([]));
+    }
+
     pub(crate) fn segments(&self, device: usize) -> Vec<Value> {
         let describe = |(&start, segment): (&u64, &Value)| {
             let mut segment = segment.clone();

@@ -67,6 +67,11 @@ impl Diagnosis {
         held.saturating_add(self.device_free_bytes)
     }
 
+    /// The live memory and the request.
+    pub(super) fn needed(&self) -> u64 {
+        self.live_bytes.saturating_add(self.requested_bytes)
+    }
+
     fn new(trace: &Trace, failure: &Failure, usage: Usage) -> Self {
         Self {
             cause: Cause::TooBig,
@@ -124,8 +129,8 @@ pub(super) fn diagnose(trace: &Trace, peak_reserved: u64) -> Result<Vec<Diagnosi
         diagnosis.cause = diagnosis.judge();
     }
 
-    let first_fragmented = diagnoses.iter().position(|found| found.cause == Cause::Fragmented);
-    if let (Some(index), Origin::Snapshot { .. }) = (first_fragmented, trace.origin) {
+    let last_fragmented = diagnoses.iter().rposition(|found| found.cause == Cause::Fragmented);
+    if let (Some(index), Origin::Snapshot { .. }) = (last_fragmented, trace.origin) {
         let layout = Layout::after(trace, positions[index]);
         let own = layout.gaps().filter(|gap| gap.stream == trace.failures[index].stream);
         diagnoses[index].largest_gap = own.map(|gap| gap.bytes).max();

@@ -29,30 +29,31 @@ impl Cause {
 }
 
 impl Explanation {
-    /// One finding for each cause, in order of appearance, and one for the leaks.
+    /// One finding for each cause, in order of appearance, and one for the leaks. Each tells of
+    /// its latest failure, since a program survives all but the last.
     pub(super) fn findings(&self) -> Vec<Finding> {
         let mut causes = Vec::<(&Diagnosis, usize)>::new();
         for diagnosis in &self.diagnoses {
-            match causes.iter_mut().find(|(first, _)| first.cause == diagnosis.cause) {
-                Some((_, count)) => *count += 1,
+            match causes.iter_mut().find(|(last, _)| last.cause == diagnosis.cause) {
+                Some((last, count)) => (*last, *count) = (diagnosis, *count + 1),
                 None => causes.push((diagnosis, 1)),
             }
         }
-        let failures = causes.into_iter().map(|(first, count)| {
+        let failures = causes.into_iter().map(|(last, count)| {
             let times = if count > 1 { format!(" {count} times") } else { String::new() };
-            let lead = if count > 1 { "First, " } else { "" };
-            let (place, request) = (short(&first.source), size(first.requested_bytes));
-            let asked = match first.source.file.as_str() {
+            let lead = if count > 1 { "The last time, " } else { "" };
+            let (place, request) = (short(&last.source), size(last.requested_bytes));
+            let asked = match last.source.file.as_str() {
                 "" => format!("{lead}{request} was asked for {place}."),
                 _ => format!("{lead}{place} asked for {request}."),
             };
             Finding {
-                title: format!("Out of memory{times}: {}", first.cause.in_words()),
-                evidence: vec![format!("{asked} {}", evidence(first))],
-                cure: self.cure(first),
+                title: format!("Out of memory{times}: {}", last.cause.in_words()),
+                evidence: vec![format!("{asked} {}", evidence(last))],
+                cure: self.cure(last),
             }
         });
-        failures.chain(leak_finding(&self.leaks)).collect()
+        failures.chain(leak_finding(&self.leaks, self.has_stacks)).collect()
     }
 
     /// What stands in place of the findings when there are none.
@@ -82,11 +83,13 @@ impl Explanation {
 
     fn cure(&self, failure: &Diagnosis) -> String {
         let is_torch = matches!(self.origin, Origin::Snapshot { .. });
+        let (need, reach) = (failure.needed(), failure.within_reach());
+        let leaked = self.leaks.iter().map(|leak| leak.grown_bytes).fold(0, u64::saturating_add);
+        let is_due_to_leaks = self.has_stacks && leaked > need.saturating_sub(reach);
         let cure = match (failure.cause, self.origin) {
-            (Cause::TooBig, _) if !self.leaks.is_empty() => "Stop the growth below.",
+            (Cause::TooBig, _) if is_due_to_leaks => "Stop the growth below.",
             (Cause::TooBig, Origin::Snapshot { .. }) => {
-                "Use a smaller batch, activation checkpointing or lower precision, starting from \
-                 the lines below."
+                "Use a smaller batch, activation checkpointing or lower precision."
             }
             (Cause::TooBig, _) => "Use a smaller batch, as Gpu::batches does, or a larger budget.",
             (Cause::Fragmented, Origin::Snapshot { expandable: false }) => {
@@ -112,15 +115,14 @@ impl Explanation {
             }
             (Cause::Capped, _) => "Look for a limit on the process, or a brief user of the device.",
         };
-        let need = failure.live_bytes.saturating_add(failure.requested_bytes);
-        let (reach, is_tight) = (failure.within_reach(), need / 19 > failure.within_reach() / 20);
+        let is_tight = need / 19 > reach.saturating_add(failure.outside_bytes) / 20;
         match failure.cause {
             Cause::TooBig if is_torch && !self.knows_device_size => format!(
                 "{cure} If the device has much more than {}, someone outside held the rest: give \
                  its size with --capacity.",
                 size(reach)
             ),
-            Cause::Fragmented | Cause::OtherStream if is_tight => {
+            Cause::Fragmented | Cause::OtherStream | Cause::HeldOutside if is_tight => {
                 format!("{cure} That leaves under 5% to spare, so a smaller batch is safer.")
             }
             _ => cure.into(),
@@ -132,10 +134,16 @@ fn evidence(failure: &Diagnosis) -> String {
     let (live, free) = (size(failure.live_bytes), size(failure.device_free_bytes));
     let reach = size(failure.within_reach());
     match failure.cause {
-        Cause::TooBig => {
-            let need = size(failure.live_bytes.saturating_add(failure.requested_bytes));
-            format!("With {live} live that makes {need}, and only {reach} was within reach.")
-        }
+        Cause::TooBig => match failure.needed().saturating_sub(failure.within_reach()) {
+            0 => format!(
+                "With {live} live, that fills the {reach} within reach, and leaves no room for \
+                 rounding."
+            ),
+            excess => format!(
+                "With {live} live, that is {} more than the {reach} within reach.",
+                size(excess)
+            ),
+        },
         Cause::Fragmented => {
             let pieces = failure.largest_gap.map_or("around live blocks".into(), |largest| {
                 format!("in pieces of at most {}", size(largest))
@@ -159,7 +167,7 @@ fn evidence(failure: &Diagnosis) -> String {
     }
 }
 
-fn leak_finding(leaks: &[Leak]) -> Option<Finding> {
+fn leak_finding(leaks: &[Leak], has_stacks: bool) -> Option<Finding> {
     let per_step = size(leaks.iter().map(|leak| leak.bytes_per_step).reduce(u64::saturating_add)?);
     let describe = |leak: &Leak| {
         let (rate, grown) = (size(leak.bytes_per_step), size(leak.grown_bytes));
@@ -168,6 +176,9 @@ fn leak_finding(leaks: &[Leak]) -> Option<Finding> {
     let mut evidence: Vec<_> = leaks.iter().take(MOST_LEAKS_NAMED).map(describe).collect();
     if leaks.len() > MOST_LEAKS_NAMED {
         evidence.push(format!("and {} more", leaks.len() - MOST_LEAKS_NAMED));
+    }
+    if !has_stacks {
+        evidence.push("With no call stacks, these steps may be the layers of one pass.".into());
     }
     Some(Finding {
         title: format!("Looks like a leak: live memory grows by {per_step} a step"),

@@ -76,6 +76,8 @@ pub struct Explanation {
     #[serde(skip)]
     knows_device_size: bool,
     #[serde(skip)]
+    has_stacks: bool,
+    #[serde(skip)]
     timeline: Timeline,
     #[serde(skip)]
     layout: Layout,
@@ -119,6 +121,7 @@ impl Explanation {
             notes: note(trace).into_iter().collect(),
             origin: trace.origin,
             knows_device_size: trace.device_size.is_some(),
+            has_stacks: !trace.stacks.is_empty(),
             timeline,
             layout,
         })
@@ -142,13 +145,13 @@ fn note(trace: &Trace) -> Option<String> {
              seen. To record one, {HOW_TO_RECORD}."
         )),
         Origin::Snapshot { .. } if trace.stacks.is_empty() => Some(
-            "The snapshot has no call stacks, so layers cannot be told from steps. To see source \
-             lines, leave the arguments of _record_memory_history() at their defaults."
+            "The snapshot has no call stacks. To see source lines, leave the arguments of \
+             _record_memory_history() at their defaults."
                 .into(),
         ),
         Origin::Rows => Some(
-            "A plain trace has no source lines, so layers cannot be told from steps. Reserved \
-             memory and the layout are those of gpu-headroom's pool with no limit."
+            "A plain trace has no source lines. Reserved memory and the layout are those of \
+             gpu-headroom's pool with no limit."
                 .into(),
         ),
         _ => None,

@@ -11,6 +11,8 @@ use crate::analysis::stacks::UNKNOWN;
 
 const WIDTH: usize = 100;
 const MOST_LINES: usize = 5;
+/// A line that holds this many times less than the largest is left out.
+const NEGLIGIBLE: u64 = 100;
 
 impl Display for Explanation {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -28,7 +30,8 @@ impl Display for Explanation {
             writeln!(f)?;
         }
 
-        let holders = self.lines.iter().filter(|line| line.at_peak_bytes > 0);
+        let largest = self.lines.first().map_or(0, |line| line.at_peak_bytes);
+        let holders = self.lines.iter().filter(|line| line.at_peak_bytes > largest / NEGLIGIBLE);
         if holders.clone().any(|line| line.id != UNKNOWN) {
             writeln!(f, "Held at the peak")?;
             for line in holders.take(MOST_LINES) {

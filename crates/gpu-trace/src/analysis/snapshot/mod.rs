@@ -222,6 +222,8 @@ impl<'a, 'p> Converter<'a, 'p> {
                 *known = if matches!(*known, UNKNOWN | EARLIER) { stack } else { *known };
                 continue;
             }
+            let is_older = stack == UNKNOWN && !self.trace.events.is_empty();
+            let stack = if is_older { EARLIER } else { stack };
             let requested = [(block, "requested_size"), (origin, "real_size")];
             let bytes =
                 requested.iter().find_map(|&(from, key)| from.get(key).map(|_| size(from, key)));

@@ -60,7 +60,10 @@ fn summary(explanation: &Explanation) -> Markup {
             div { dt { "Peak live" } dd { (size(explanation.peak_live_bytes)) } }
             div { dt { "Peak reserved" } dd { (size(explanation.peak_reserved_bytes)) } }
             div { dt { "Failed requests" } dd { (explanation.ooms.len()) } }
-            div { dt { "Lines that leak" } dd { (explanation.leaks.len()) } }
+            div {
+                dt { "Lines that leak" }
+                dd { @if explanation.has_steps { (explanation.leaks.len()) } @else { "unknown" } }
+            }
         }
         @if findings.is_empty() {
             section.finding.clear { p { (explanation.all_clear()) } }
