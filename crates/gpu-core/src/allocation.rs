@@ -138,7 +138,7 @@ impl Allocation {
             self.hand_a_guest_to_home(users)?;
         }
         users.guests.push(Guest { stream: stream.clone(), access: Access::Hold, is_recorded });
-        let (address, number) = (self.block.address, stream.0.number);
+        let (address, number) = (self.block.address, stream.number());
         stream.report(|| Activity::Use { address, stream: number });
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::RwLock;
@@ -26,7 +26,6 @@ pub(crate) struct Shared {
     /// buffers without borrowing them.
     pub(crate) submissions: RwLock<()>,
     pub(crate) captures: AtomicUsize,
-    pub(crate) streams_made: AtomicU64,
     lost: OnceLock<Error>,
 }
 
@@ -50,7 +49,6 @@ impl Context {
             device,
             submissions: RwLock::new(()),
             captures: AtomicUsize::new(0),
-            streams_made: AtomicU64::new(0),
             lost: OnceLock::new(),
         }))
     }

@@ -4,8 +4,8 @@ use std::panic::Location;
 
 use crate::{Error, MemoryPool};
 
-/// One thing that a program did. Streams are numbered from 0 in order of creation, and an address
-/// names a block from its `Alloc` to its `Free`.
+/// One thing that a program did. A stream goes by the pool's number for it, which a later stream
+/// may take over, and an address names a block from its `Alloc` to its `Free`.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the variants explain their fields")]

@@ -28,7 +28,6 @@ pub(crate) struct Queue {
     pub(crate) pool: Arc<dyn MemoryPool>,
     observer: Option<Arc<dyn Observer>>,
     pub(crate) id: StreamId,
-    pub(crate) number: u64,
     raw: RawStream,
     owned: bool,
     /// The operations that may have taken addresses, and have yet to queue their work.
@@ -83,10 +82,9 @@ impl Stream {
     ) -> Result<Self> {
         // SAFETY: the caller keeps the stream alive as long as the `Queue`, which detaches it.
         let id = context.call(|_| unsafe { context.pool().attach(raw, sharing) })?;
-        let number = context.0.streams_made.fetch_add(1, Ordering::Relaxed);
         let (pool, observer) = (Arc::clone(context.pool()), context.0.observer.clone());
         let (context, queueing, capture) = (context.clone(), AtomicUsize::new(0), Mutex::new(None));
-        let queue = Queue { context, pool, observer, id, number, raw, owned, queueing, capture };
+        let queue = Queue { context, pool, observer, id, raw, owned, queueing, capture };
         Ok(Self(Arc::new(queue)))
     }
 
@@ -111,6 +109,11 @@ impl Stream {
     /// The pool's number for this stream.
     pub fn id(&self) -> StreamId {
         self.0.id
+    }
+
+    #[inline]
+    pub(crate) fn number(&self) -> u64 {
+        self.0.id.0.into()
     }
 
     /// Allocates `len` elements with unspecified contents.
@@ -172,14 +175,14 @@ impl Stream {
         site: &'static Location<'static>,
     ) -> Result<Buffer<T>> {
         let Block { address, tag } = block.map_err(|error| self.refusal(error, bytes, site))?;
-        self.report(move || Activity::Alloc { address, bytes, stream: self.0.number, site });
+        self.report(move || Activity::Alloc { address, bytes, stream: self.number(), site });
         Ok(Buffer::new(Block::new(address, tag), len, self.clone()))
     }
 
     #[cold]
     fn refusal(&self, error: Error, bytes: u64, site: &'static Location<'static>) -> Error {
         self.context().note_failure(&error);
-        self.report(|| Activity::Failed { error: &error, bytes, stream: self.0.number, site });
+        self.report(|| Activity::Failed { error: &error, bytes, stream: self.number(), site });
         error
     }
 
@@ -243,7 +246,7 @@ impl Stream {
         self.context().pool().checkpoint(self.0.id);
         // SAFETY: the stream is alive, and this device's.
         self.context().call(|device| unsafe { device.synchronize(self.raw()) })?;
-        self.report(|| Activity::Sync { stream: self.0.number });
+        self.report(|| Activity::Sync { stream: self.number() });
         Ok(())
     }
 
@@ -251,7 +254,7 @@ impl Stream {
     pub async fn completed(&self) -> Result<()> {
         self.context().pool().checkpoint(self.0.id);
         self.record()?.completed().await?;
-        self.report(|| Activity::Sync { stream: self.0.number });
+        self.report(|| Activity::Sync { stream: self.number() });
         Ok(())
     }
 
@@ -315,6 +318,6 @@ impl Eq for Stream {}
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "stream {} of {:?}", self.0.number, self.context())
+        write!(f, "stream {} of {:?}", self.number(), self.context())
     }
 }

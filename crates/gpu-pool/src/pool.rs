@@ -268,7 +268,7 @@ unsafe impl MemoryPool for Pool {
     }
 
     unsafe fn attach(&self, stream: RawStream, sharing: Sharing) -> Result<StreamId> {
-        self.supplied(|supply| supply.attach(stream, sharing)).map(|lane| StreamId(lane.0))
+        self.supplied(|supply| supply.attach(stream, sharing)).map(StreamId::from)
     }
 
     unsafe fn detach(&self, stream: StreamId) {

@@ -31,7 +31,13 @@ impl LaneId {
 impl From<StreamId> for LaneId {
     #[inline]
     fn from(stream: StreamId) -> Self {
-        Self(stream.0)
+        Self(stream.0.saturating_add(Self::FIRST_STREAM))
+    }
+}
+
+impl From<LaneId> for StreamId {
+    fn from(lane: LaneId) -> Self {
+        Self(lane.0 - LaneId::FIRST_STREAM)
     }
 }
 
