@@ -56,3 +56,18 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<u8> {
     std::io::stdout().write_all(&script)?;
     Ok(0)
 }
+
+#[test]
+fn the_manual_lists_every_flag() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference.md");
+    let page = std::fs::read_to_string(path).unwrap();
+    for command in Command::command().get_subcommands() {
+        let (_, rows) = page.split_once(&format!("`{}", command.get_name())).unwrap();
+        let mut rows = rows.lines();
+        let first = rows.next().into_iter();
+        let rows: String = first.chain(rows.take_while(|row| row.starts_with("| |"))).collect();
+        for flag in command.get_arguments().filter_map(clap::Arg::get_long) {
+            assert!(rows.contains(&format!("`--{flag}")), "{} --{flag}", command.get_name());
+        }
+    }
+}
