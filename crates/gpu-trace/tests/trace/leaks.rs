@@ -82,6 +82,19 @@ fn a_leak_shows_under_blocks_that_have_no_stacks() {
 }
 
 #[test]
+fn a_size_that_recurs_twice_a_step_does_not_halve_the_steps() {
+    let mut torch = Torch::default();
+    for _ in 0..4 {
+        for size in [1, 2, 3, 4, 5, 1, 6, 7, 9, 10] {
+            let block = torch.alloc(size * MIB, json!([]));
+            torch.free(block);
+        }
+        torch.alloc(8 * MIB, json!([]));
+    }
+    assert_eq!(leaks(&torch), [(0, 8 * MIB)]);
+}
+
+#[test]
 fn a_leak_that_a_failure_cleared_is_still_found() {
     let mut kept = Vec::new();
     let torch = train(0, 30, |torch, step| match step {

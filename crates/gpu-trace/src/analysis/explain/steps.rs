@@ -13,6 +13,7 @@ use crate::analysis::trace::{Event, Trace};
 const FEWEST_TICKS: usize = 3;
 /// Fewer ticks than this can be regular by chance, or be epochs.
 const AMPLE_TICKS: usize = 5;
+const AMPLE_VOTES: usize = 4;
 /// A stack inside a model may come round for each layer, but no model has this many.
 const MOST_LAYERS: usize = 200;
 
@@ -63,8 +64,15 @@ pub(super) fn find(trace: &Trace, events: &[Event]) -> Vec<usize> {
         };
         (ticks.len() >= FEWEST_TICKS && is_lasting).then_some((is_inner, ticks))
     });
-    let slowest = candidates.min_by_key(|(is_inner, ticks)| {
-        (*is_inner, !is_regular(ticks), ticks.len() < AMPLE_TICKS, ticks.len(), ticks[0].position)
+    let candidates: Vec<_> = candidates.collect();
+    // A size may recur twice a step, so a few ticks are believed if other sizes agree on them.
+    let mut votes = [0; AMPLE_TICKS];
+    for (_, ticks) in candidates.iter().filter(|(_, ticks)| !has_stacks && is_regular(ticks)) {
+        votes.get_mut(ticks.len()).into_iter().for_each(|votes| *votes += 1);
+    }
+    let slowest = candidates.into_iter().min_by_key(|(is_inner, ticks)| {
+        let is_doubtful = votes.get(ticks.len()).is_some_and(|&votes| votes < AMPLE_VOTES);
+        (*is_inner, !is_regular(ticks), is_doubtful, ticks.len(), ticks[0].position)
     });
     match slowest {
         Some((is_inner, ticks)) if !is_inner || ticks.len() > MOST_LAYERS => {
