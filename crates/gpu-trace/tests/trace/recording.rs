@@ -135,6 +135,17 @@ fn the_buffer_does_not_grow_with_the_streams_that_read_one_block() {
 }
 
 #[test]
+fn a_stream_for_each_request_replays_as_the_few_that_were_open_at_once() {
+    let rig = Rig::new("run.csv", 10_000);
+    for _ in 0..200 {
+        let stream = rig.context.stream().unwrap();
+        drop(stream.alloc::<u8>(8 * MIB).unwrap());
+        stream.synchronize().unwrap();
+    }
+    assert!(rig.flushed().streams <= 2);
+}
+
+#[test]
 fn dropping_the_pool_writes_the_file() {
     let Rig { context, recorder, path, _folder, .. } = Rig::new("run.csv", 10);
     drop(context.stream().unwrap().alloc::<u8>(77).unwrap());
