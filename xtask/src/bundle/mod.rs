@@ -10,6 +10,7 @@ use gpu_headroom::display_size;
 use stand_in_launcher::StandIn;
 
 const LARGEST: u64 = 50 << 20;
+const EXAMPLES: [&str; 3] = ["cudarc_kernel", "nearest", "topk_sweep"];
 const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 /// Pack conformance, the benchmarks and the examples for a GPU machine with no Rust or network
@@ -44,7 +45,9 @@ pub(crate) fn run(Args { out, no_python }: Args) -> Result<u8> {
 
     let bytes = files.iter().map(|file| Ok(file.metadata()?.len())).sum::<Result<u64>>()?;
     let (size, limit) = (display_size(bytes), display_size(LARGEST));
-    ensure!(bytes < LARGEST, "the bundle has {size}, and the limit is {limit}");
+    // A debug bundle is larger, and serves only to test the script.
+    let fits = bytes < LARGEST || cfg!(debug_assertions);
+    ensure!(fits, "the bundle has {size}, and the limit is {limit}");
     println!("{} has {size}; copy it with its links, and start its `run`", out.display());
     Ok(0)
 }
@@ -54,7 +57,8 @@ fn build_programs() -> Result<Vec<PathBuf>> {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(WORKSPACE).args(["build", "--message-format=json-render-diagnostics"]);
     cargo.args(["--profile", if cfg!(debug_assertions) { "dev" } else { "release" }]);
-    let messages = succeed(cargo.args(["--workspace", "--bin", "gpu-headroom", "--examples"]))?;
+    cargo.args(["--workspace", "--bin", "gpu-headroom"]);
+    let messages = succeed(cargo.args(EXAMPLES.map(|name| format!("--example={name}"))))?;
     let messages = serde_json::Deserializer::from_slice(&messages).into_iter::<serde_json::Value>();
     Ok(messages.flatten().filter_map(|it| it["executable"].as_str().map(PathBuf::from)).collect())
 }
