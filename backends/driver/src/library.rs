@@ -2,6 +2,7 @@
 
 use std::error::Error as _;
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 
 use gpu_core::Result;
 use gpu_core::device::DriverKind;
@@ -33,9 +34,9 @@ impl Library {
             // SAFETY: the caller's promise.
             match unsafe { libloading::Library::new(name) } {
                 Ok(library) => {
-                    let library = &*Box::leak(Box::new(library));
+                    let library = ManuallyDrop::new(library);
                     // SAFETY: any symbol has an address.
-                    let resolve = |name: &str| unsafe { library.get(name) }.ok().map(|at| *at);
+                    let resolve = move |name: &str| unsafe { library.get(name) }.ok().map(|at| *at);
                     return Ok(Self { file: Some(name.to_owned()), ..Self::linked(what, resolve) });
                 }
                 Err(error) => {
