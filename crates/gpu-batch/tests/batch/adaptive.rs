@@ -197,6 +197,18 @@ fn growth_stops_where_larger_batches_are_slower_and_resumes_when_they_are_not() 
 }
 
 #[test]
+fn the_fastest_size_is_found_even_if_it_is_small() {
+    for fastest in 4..24 {
+        let micros = |size: usize| 2 * fastest + 10 * size + 30 * size.saturating_sub(fastest);
+        let run = Rig::items(400 * fastest).run(|call| {
+            if call.size > 60 { call.oom_if(true) } else { taking(call, micros(call.size)) }
+        });
+        let time: usize = run.sizes().into_iter().map(micros).sum();
+        assert!(time < 400 * micros(fastest) * 115 / 100, "{fastest}: {:?}", run.sizes());
+    }
+}
+
+#[test]
 fn a_batch_ends_early_where_padding_would_cost_more_than_a_call() {
     let lengths = (0..20_000).map(|item| if item % 500 == 499 { 300 } else { 2 }).collect();
     let run = Rig::lengths(lengths).run(Call::ok);

@@ -10,7 +10,7 @@ const LEAST_IMPROVEMENT: f64 = 1.003;
 const SLOWER: f64 = 1.03;
 /// The fastest size is not sought more finely than this, nor with more trials in a row.
 const FINEST_STEP: f64 = 1.2;
-const MOST_REFINEMENTS: u32 = 4;
+const MOST_REFINEMENTS: u32 = 7;
 /// The odds given to a size being fast after all when it was slow once, and to one in a gap.
 const ODDS_OF_A_FLUKE: f64 = 0.08;
 const ODDS_IN_A_GAP: f64 = 0.4;
@@ -71,12 +71,12 @@ impl<'a> Standings<'a> {
     }
 
     /// Whether the slowdown may begin below the best size.
-    fn may_have_overshot(&self) -> bool {
+    fn may_have_overshot(&self, has_settled: bool) -> bool {
         let Timing { padded, seconds } = self.best.timing;
         match Cost::through(self.smaller.iter().map(|band| band.timing)) {
             // The oldest timing may be a cold one, which tilts the line and errs towards a trial.
             Some(cost) => seconds > cost.of(padded) * SLOWER,
-            None => self.slower().is_some(),
+            None => has_settled || self.slower().is_some(),
         }
     }
 }
@@ -98,10 +98,10 @@ impl Pace {
             outcome.elapsed.as_secs_f64() * if thrashing { THRASHING_PENALTY } else { 1.0 };
         self.timings.add(Timing { padded: batch.padded().max(1) as f64, seconds });
         self.calls += 1;
-        self.review(remaining.map(|items| items as f64 * batch.longest as f64));
+        self.review(batch.longest as f64, remaining);
     }
 
-    fn review(&mut self, padded_left: Option<f64>) {
+    fn review(&mut self, length: f64, remaining: Option<usize>) {
         let Some(standings) = Standings::of(self.timings.bands()) else { return };
         let (best, slower) = (standings.best, standings.slower());
         let is_capped = slower.is_some() || standings.has_levelled();
@@ -114,12 +114,13 @@ impl Pace {
         self.calls_since_trial += 1;
 
         let padded = best.timing.padded;
-        let calls_left = padded_left.map_or(100.0 + self.calls as f64, |left| left / padded);
+        let calls_left =
+            remaining.map_or(100.0 + self.calls as f64, |items| items as f64 * length / padded);
         let waste = slower.map_or(0.0, |band| standings.waste(band));
         let retry_after = (waste / RETRY_SHARE) as u64;
         let is_due =
             self.calls_since_trial >= retry_after.max(FIRST_RETRY.max(self.reign.calls / 2));
-        self.bound = if let Some(trial) = self.refinement(&standings, calls_left) {
+        self.bound = if let Some(trial) = self.refinement(&standings, length, calls_left) {
             self.reign.refinements += 1;
             self.calls_since_trial = 0;
             Some(trial)
@@ -133,7 +134,12 @@ impl Pace {
     }
 
     /// A size near the best that is worth timing now.
-    fn refinement(&self, standings: &Standings, calls_left: f64) -> Option<(f64, &'static str)> {
+    fn refinement(
+        &self,
+        standings: &Standings,
+        length: f64,
+        calls_left: f64,
+    ) -> Option<(f64, &'static str)> {
         if self.reign.refinements >= MOST_REFINEMENTS {
             return None;
         }
@@ -142,9 +148,9 @@ impl Pace {
         let overhead = self.cost.map_or(0.5, |cost| cost.per_call / seconds);
         let gain = |size: f64| calls_left * overhead * (1.0 - padded / size);
         let middle = |other: f64| {
-            let size = (other * padded).sqrt();
+            let size = ((other * padded).sqrt() / length).round() * length;
             // A trial in the best band would displace the timing that it is compared with.
-            let is_apart = Band::key_of(size) != standings.best.key;
+            let is_apart = ![padded, other].map(Band::key_of).contains(&Band::key_of(size));
             (is_apart && other.max(padded) > FINEST_STEP * other.min(padded)).then_some(size)
         };
         let slower = standings.slower();
@@ -155,7 +161,8 @@ impl Pace {
             return Some((band.timing.padded, "timing a slow size again"));
         }
         let below = standings.smaller.last().map_or(padded / 4.0, |band| band.timing.padded);
-        let down = middle(below).filter(|&size| size >= 1.0 && standings.may_have_overshot());
+        let may_have_overshot = standings.may_have_overshot(self.reign.calls >= FIRST_RETRY);
+        let down = middle(below).filter(|&size| size >= 1.0 && may_have_overshot);
         let up = || {
             let (next, waste) = (standings.larger.first()?, standings.waste(slower?));
             middle(next.timing.padded).filter(|&size| gain(size) * ODDS_IN_A_GAP > waste / 4.0)
