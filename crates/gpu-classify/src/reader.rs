@@ -106,6 +106,10 @@ impl Reader {
         if quoted {
             return;
         }
+        if let Some(start) = frame {
+            let names = start..frame_end(line, start);
+            self.markers.retain(|marker| !names.contains(&marker.start));
+        }
         match self.best_rule(book) {
             Some((index, marker)) => {
                 let rule = &book.rules[index];
@@ -272,6 +276,13 @@ impl Reader {
         advise(&mut verdict, &sizes, advice);
         verdict
     }
+}
+
+/// The end of the `File "oom.py", line 7, in on_oom` at `start`, whose names report nothing.
+fn frame_end(line: &[u8], start: usize) -> usize {
+    let Some(at) = memmem::find(&line[start..], b", in ") else { return start };
+    let function = start + at + b", in ".len();
+    memchr::memchr(b' ', &line[function..]).map_or(line.len(), |length| function + length)
 }
 
 /// Whether a hedge that ends at `hedge_end` is in the same clause as the marker at `marker`.

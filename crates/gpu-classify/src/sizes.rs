@@ -7,6 +7,9 @@ use crate::phrase::fold;
 
 /// A smaller number with no unit is taken for a status or a count, as in `allocate: 2`.
 const LEAST_BARE_REQUEST: u64 = 1 << 12;
+/// A number before one of these words is no size, as in `allocate 8192 tokens`.
+const COUNTED: [&str; 8] =
+    ["blocks", "elements", "entries", "floats", "items", "pages", "rows", "tokens"];
 
 /// The words around a size, such as `tried to allocate {}`.
 pub(crate) struct Template {
@@ -48,9 +51,18 @@ impl Quantity {
         let number = &text[..number_length(text.as_bytes())];
         let after = text[number.len()..].trim_start_matches([' ', '[', ']']);
         let word = &after[..after.bytes().take_while(u8::is_ascii_alphabetic).count()];
-        let unit = unit_size(word);
+        // Kubernetes writes `4Ti`, whereas `1080 Ti` is a card.
+        let apart = number.len() + after.len() < text.len();
+        let unit = unit_size(word).filter(|_| !(apart && word == "Ti"));
+        if COUNTED.iter().any(|counted| counted.eq_ignore_ascii_case(word)) {
+            return None;
+        }
         let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-        let digits: u128 = format!("{}{fraction}", whole.replace(',', "")).parse().ok()?;
+        let digits = match whole.strip_prefix("0x") {
+            Some(hex) => u128::from_str_radix(hex, 16),
+            None => format!("{}{fraction}", whole.replace(',', "")).parse(),
+        }
+        .ok()?;
         let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
         let unit_bytes = u128::from(unit.unwrap_or(1));
         Some(Self {
@@ -67,8 +79,11 @@ impl Quantity {
     }
 }
 
-/// The length of the `1,234.5` that `text` starts with.
+/// The length of the `1,234.5` or `0x4d2` that `text` starts with.
 fn number_length(text: &[u8]) -> usize {
+    if let Some(hex) = text.strip_prefix(b"0x") {
+        return 2 + hex.iter().take_while(|byte| byte.is_ascii_hexdigit()).count();
+    }
     let digits = |at: usize| text[at..].iter().take_while(|byte| byte.is_ascii_digit()).count();
     let mut end = digits(0);
     while text.get(end) == Some(&b',') && digits(end + 1) == 3 {
@@ -139,7 +154,7 @@ fn statements(templates: &[Template], line: &str) -> Vec<(Option<Figure>, Quanti
     let mut found = Vec::<(Option<Figure>, Quantity)>::new();
     let (mut rest, mut position, mut last_end) = (line, 0, None);
     while let Some(at) = rest.find(|c: char| c.is_ascii_digit()) {
-        // The `7B` of `Qwen2-7B` and the `1b` of `0x7f1b` are parts of names.
+        // The `7B` of `Qwen2-7B` is part of a name.
         let prefix = &line[..line.len() - rest.len() + at];
         let in_name = prefix.trim_end_matches(['-', '_']).ends_with(char::is_alphanumeric);
         let quantity = Quantity::parse(&rest[at..]);

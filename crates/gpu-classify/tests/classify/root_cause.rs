@@ -71,6 +71,9 @@ fn a_shortage_that_the_program_handled_does_not_explain_a_crash() {
 fn quoted_source_and_advice_report_nothing() {
     let frame = r#"  File "train.py", line 9, in step"#;
     assert_cause(&[frame, r#"    log("GPU out of memory")"#, BUG], Class::Other, BUG);
+    let named = r#"  File "out_of_memory.py", line 9, in oom"#;
+    assert_cause(&[named, "    spill()", BUG], Class::Other, BUG);
+    assert_eq!(verdict(format!("{named} spill() {OOM}")).class, Class::DeviceOom);
     assert_cause(&["Use --tile to avoid GPU out of memory errors", BUG], Class::Other, BUG);
     assert_eq!(verdict("ensure_capacity hit GPU out of memory").class, Class::DeviceOom);
 }
