@@ -54,10 +54,11 @@ impl Quantity {
         // Kubernetes writes `4Ti`, whereas `1080 Ti` is a card.
         let apart = number.len() + after.len() < text.len();
         let unit = unit_size(word).filter(|_| !(apart && word == "Ti"));
-        if COUNTED.iter().any(|counted| counted.eq_ignore_ascii_case(word)) {
+        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+        let counts = COUNTED.iter().any(|counted| counted.eq_ignore_ascii_case(word));
+        if unit.is_none() && (counts || !fraction.is_empty()) {
             return None;
         }
-        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
         let digits = match whole.strip_prefix("0x") {
             Some(hex) => u128::from_str_radix(hex, 16),
             None => format!("{}{fraction}", whole.replace(',', "")).parse(),
