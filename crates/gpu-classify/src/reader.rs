@@ -201,12 +201,16 @@ impl Reader {
     fn holds(&self, rule: &Rule, marker: Marker) -> bool {
         let found = |lists: &[List], lines| lists.iter().any(|&list| self.within(list, lines));
         let met = |lists: &[List], lines| lists.is_empty() || found(lists, lines);
-        let small_talk = rule.weight == Weight::Vague && marker.informed && !self.on_line(FAILURE);
         met(&rule.with, 0)
             && met(&rule.and, 0)
             && met(&rule.near, NEAR_LINES)
             && !found(&rule.unless, 0)
-            && !small_talk
+            && !(rule.weight == Weight::Vague && self.is_small_talk(marker))
+    }
+
+    /// Whether the line only informs, with no word of failure.
+    fn is_small_talk(&self, marker: Marker) -> bool {
+        marker.informed && !self.on_line(FAILURE)
     }
 
     fn class_and_weight(&self, rule: &Rule, marker: Marker) -> (Class, Weight) {
@@ -224,7 +228,8 @@ impl Reader {
             Tone::Failure
         } else if self.on_line(RECOVERY) {
             Tone::Recovering
-        } else if marker.warned || has_level_w(&line[..marker.start]) {
+        } else if marker.warned || self.is_small_talk(marker) || has_level_w(&line[..marker.start])
+        {
             Tone::Warning
         } else {
             Tone::Failure

@@ -55,6 +55,7 @@ fn a_failure_that_the_program_outlived_yields_to_the_last() {
 #[test]
 fn a_warning_counts_only_if_nothing_else_explains_the_end() {
     assert_cause(&[WARNING, BUG], Class::Other, BUG);
+    assert_cause(&["INFO probe: GPU out of memory at 512 items", BUG], Class::Other, BUG);
     assert_cause(&[WARNING, &progress(1)], Class::Other, "");
     assert_cause(&[WARNING, "Aborted (core dumped)"], Class::DeviceOom, WARNING);
 }
