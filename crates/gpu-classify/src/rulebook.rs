@@ -157,6 +157,9 @@ impl Builder {
     }
 
     fn rule(&mut self, entry: RuleEntry, origin: Origin) -> Result<(), String> {
+        if entry.name.trim().is_empty() {
+            return Err("it needs a name".into());
+        }
         if entry.any.is_empty() {
             return Err("`any` needs at least one phrase".into());
         }

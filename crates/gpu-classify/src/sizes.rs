@@ -49,7 +49,8 @@ impl Quantity {
     /// Reads the one that `text` starts with. All units are binary, as allocators mean them.
     fn parse(text: &str) -> Option<Self> {
         let number = &text[..number_length(text.as_bytes())];
-        let after = text[number.len()..].trim_start_matches([' ', '[', ']']);
+        let after = text[number.len()..]
+            .trim_start_matches(|c: char| c.is_whitespace() || matches!(c, '[' | ']'));
         let word = &after[..after.bytes().take_while(u8::is_ascii_alphabetic).count()];
         // Kubernetes writes `4Ti`, whereas `1080 Ti` is a card.
         let apart = number.len() + after.len() < text.len();

@@ -122,7 +122,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
         return Ok(0);
     }
     let mut scanner = classifier.scanner();
-    io::copy(&mut input, &mut scanner).with_context(unreadable)?;
+    if io::copy(&mut input, &mut scanner).with_context(unreadable)? == 0 {
+        eprintln!("gpu-headroom: the log is empty; errors usually go to stderr, so add `2>&1`");
+    }
     let verdict = scanner.verdict(None);
     let report = Report::from(&verdict);
     if args.json {

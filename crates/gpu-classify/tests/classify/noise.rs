@@ -10,7 +10,7 @@ fn prefixes_colours_bars_and_stray_bytes_do_not_matter() {
         b"[rank3]: (Worker pid=71) ERROR 03-11 10:05:37 GPU out of memory. Tried to allocate 2.00 GiB",
         b"\x1b[1;31mGPU \x1b[0mout of memory\x1b(B. Tried to allocate \x1b[1m2.00\x1b[0m GiB\n",
         b"\r 41%|\xe2\x96\x88 | 41/100 [2.1it/s]\r 42%| 42/100 [2.1it/s]GPU out of memory. Tried to allocate 2 GiB",
-        b"\xff\xfe\x80\0\0GPU out\xc2\xa0of\0 memory.\xff Tried to allocate 2.00 GiB\r\n",
+        b"\xff\xfe\x80\0\0GPU out\xc2\xa0of\0 memory.\xff Tried to allocate 2.00\xc2\xa0GiB\r\n",
         br#"{"msg":"Traceback:\nGPU out of memory. Tried to allocate 2.00 GiB\n"}"#,
         b"GPU_OUT_OF_MEMORY: TRIED TO ALLOCATE 2048 MB",
         b"GpuOutOfMemory { requested_bytes: 2147483648 }",

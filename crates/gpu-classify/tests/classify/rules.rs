@@ -73,6 +73,7 @@ fn a_mistake_is_named() {
         (RULES.replace("unless", "except"), "unknown field `except`"),
         (RULES.replace("@caches", "@cashes"), "\"cache-full\": there is no list @cashes"),
         (RULES.replace(r#"["self test"]"#, "[]"), "at least one phrase"),
+        (RULES.replace("our-self-test", ""), "needs a name"),
         (RULES.replace("evicting", "!!"), "no letter or digit"),
         (RULES.replace("of {}", "of"), "needs a {}"),
         (RULES.replace("version = 1", "version = 2"), "version 2"),

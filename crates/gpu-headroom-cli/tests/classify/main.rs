@@ -113,6 +113,12 @@ fn rules_come_from_a_flag_or_the_environment() {
 }
 
 #[test]
+fn an_empty_log_is_pointed_out() {
+    let output = classify(&["--json"], "");
+    assert!(output.status.success() && String::from_utf8_lossy(&output.stderr).contains("empty"));
+}
+
+#[test]
 fn bad_input_exits_with_2_and_names_the_cause() {
     let cases: [(&[&str], &[u8], &str); 4] = [
         (&["no-such.log"], b"", "cannot read no-such.log"),
