@@ -17,20 +17,20 @@ from gpu_headroom.torch import RankError, TrainStep
 
 
 def set_up(**options):
-    model = DistributedDataParallel(Model(), find_unused_parameters=True, **options)
+    model = DistributedDataParallel(Model(), **options)
     # Only a broadcast of the buffers puts this right.
     model.module.scale += dist.get_rank()
     return model, torch.optim.AdamW(model.parameters(), lr=0.05)
 
 
 def one_rank_runs_out_in_forward_and_then_in_backward(rank):
-    plain, optimizer = set_up()
+    plain, optimizer = set_up(find_unused_parameters=True)
     for seed in range(4):
         losses(plain, *batch(seed * 2 + rank)).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    for options in ({}, {"gradient_as_bucket_view": True}):
+    for options in ({}, {"gradient_as_bucket_view": True}, {"static_graph": True}):
         model, optimizer = set_up(**options)
         step = TrainStep(model, losses, optimizer)
         for seed, room in enumerate([{}, {"forward": 6}, {"backward": 2}, {}]):
@@ -41,7 +41,7 @@ def one_rank_runs_out_in_forward_and_then_in_backward(rank):
 
 
 def a_forward_with_no_backward_starts_no_collective_later(rank):
-    model, optimizer = set_up()
+    model, optimizer = set_up(find_unused_parameters=True)
     model(batch(0)[0])
     model.module.room["backward"] = 999 if rank else 3
     TrainStep(model, losses, optimizer)(*batch(rank))

@@ -7,6 +7,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from failures import DISGUISE, OUT_OF_MEMORY, SHAPES, Doubler
@@ -29,6 +30,13 @@ def test_an_array_is_batched_as_an_array(library):
     rows = library.arange(200).reshape(100, 2)
     results = map_batches(lambda batch: batch.sum(1), rows, lengths=rows[:, 0] % 5)
     assert results == rows.sum(1).tolist()
+
+
+def test_pandas_is_batched_by_position():
+    table = pd.DataFrame({"word": ["a" * (n % 7) for n in range(50)]}, index=range(99, 49, -1))
+    sizes = [n % 7 for n in range(50)]
+    assert map_batches(lambda rows: rows.word.str.len(), table, lengths=sizes) == sizes
+    assert map_batches(lambda words: words.str.len(), table.word, lengths=len) == sizes
 
 
 def test_no_items_make_no_call():
@@ -74,6 +82,7 @@ def test_the_environment_fixes_the_size(monkeypatch):
         (list, "text", {}, "not one string"),
         (lambda batch: [], [1], {}, "0 results for 1 items"),
         (lambda batch: {"scores": batch}, [1], {}, "returned a dict"),
+        (pd.DataFrame, [1], {}, "returned a DataFrame"),
         (lambda batch: None, [1], {}, "returned a NoneType"),
     ],
 )

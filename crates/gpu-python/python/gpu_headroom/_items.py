@@ -14,6 +14,7 @@ class Items:
     def __init__(self, items: Iterable[Any], lengths: Lengths | None) -> None:
         if isinstance(items, str | bytes):
             raise TypeError("items must be a collection or an iterator, not one string")
+        self._is_pandas = hasattr(items, "iloc")
         self._rows: Any = getattr(items, "iloc", items) if hasattr(items, "ndim") else None
         self.total = len(items) if isinstance(items, Sized) else None
         keys = items if self._rows is None or self.total is None else range(self.total)
@@ -37,7 +38,10 @@ class Items:
             return keys
         start, stop = keys[0], keys[0] + len(keys)
         is_run = keys[-1] == stop - 1 and keys == list(range(start, stop))
-        return self._rows[start:stop] if is_run else self._rows[keys, ...]
+        if is_run:
+            return self._rows[start:stop]
+        # JAX refuses a bare list, and a pandas series anything more.
+        return self._rows[keys] if self._is_pandas else self._rows[keys, ...]
 
 
 def _length(value: int) -> int:

@@ -67,7 +67,7 @@ def call(step: Step, batch: Any, meter: Meter) -> tuple[list[Any], float]:
     seconds = time.perf_counter() - start
     # These could be listed too, and might even be of the right length.
     if type(returned) is not list and (
-        returned is None or isinstance(returned, str | bytes | Mapping)
+        isinstance(returned, str | bytes | Mapping | None) or hasattr(returned, "columns")
     ):
         kind = type(returned).__name__
         raise TypeError(f"the step must return one result for each item, and returned a {kind}")

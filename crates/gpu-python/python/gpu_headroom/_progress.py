@@ -18,9 +18,9 @@ def progress_bar(total: int | None, wanted: bool | None) -> Iterator[Callable[[i
 
     with contextlib.ExitStack() as stack:
         file = sys.stderr
-        if file is not None and file is sys.__stderr__:
+        if file is sys.__stderr__:
             # Descriptor 2 is about to become a pipe, which has no width.
-            file = stack.enter_context(open(os.dup(2), "w", encoding=file.encoding))
+            file = stack.enter_context(open(os.dup(2), "w", encoding=sys.stderr.encoding))
         delay = 0 if wanted else 1
         bar = tqdm(total=total, file=file, unit="item", dynamic_ncols=True, delay=delay)
         stack.callback(bar.close)
