@@ -23,7 +23,7 @@ def over_the_stand_in(tmp_path_factory):
     source, runtime = HERE / "stand_in_runtime.cpp", folder / "runtime.so"
     command = ["c++", "-shared", "-fPIC", *headers, source, f"-L{folder}", "-lcuda", "-o", runtime]
     subprocess.run(command, check=True)
-    return {"LD_LIBRARY_PATH": str(folder), "LD_PRELOAD": str(runtime)}
+    return {"LD_LIBRARY_PATH": folder, "LD_PRELOAD": runtime, "XDG_CACHE_HOME": folder}
 
 
 def test_torch_allocates_from_the_pool(python, over_the_stand_in):
