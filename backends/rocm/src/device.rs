@@ -200,8 +200,8 @@ unsafe impl Device for RocmDevice {
     }
 
     unsafe fn poll(&self, event: RawEvent) -> Result<bool> {
-        // SAFETY: the caller's promise.
         self.call(|api| {
+            // SAFETY: the caller's promise.
             is_ready(api, "hipEventQuery", unsafe { (api.hipEventQuery)(hip_event(event)) })
         })
     }
