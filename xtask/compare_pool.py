@@ -86,9 +86,10 @@ def micro_times(peer: Path, xtask: Path) -> dict[str, tuple[float, float]]:
         [peer, "--micro", "--expandable"],
     ]
     rounds = [[run(*command) for command in commands] for _ in range(MICRO_RUNS)]
+    by_command = list(zip(*rounds, strict=True))
     times = {}
     for key in (key for key in rounds[0][1] if key.endswith("_ns")):
-        ours, *torch = (median(report[key] for report in runs) for runs in zip(*rounds))
+        ours, *torch = (median(report[key] for report in runs) for runs in by_command)
         times[key] = (ours, min(torch))
     return times
 

@@ -37,8 +37,9 @@ def count_wrong(data: Points, queries: Points, found: Indices) -> int:
     """The queries whose neighbours differ from NumPy's in float64 by more than a tie."""
     centre = data.mean(axis=0, dtype=np.float64)
     data, queries = data - centre, queries - centre
+    expected = chunked_numpy(data, queries, found.shape[1])
     wrong = 0
-    for query, ours, theirs in zip(queries, found, chunked_numpy(data, queries, found.shape[1])):
+    for query, ours, theirs in zip(queries, found, expected, strict=True):
         distances = [np.square(data[rows] - query).sum(axis=1) for rows in (ours, theirs)]
         is_tie = np.allclose(distances[0], np.sort(distances[1]), rtol=1e-9, atol=0)
         wrong += not is_tie or len(set(ours)) < len(ours)
@@ -80,8 +81,8 @@ def compare(args: argparse.Namespace, folder: Path) -> bool:
             chunked_numpy(data, queries, args.k)
             theirs.append((time.perf_counter() - wall, time.process_time() - cpu))
 
-    our_wall, our_cpu, resident = map(statistics.median, zip(*ours))
-    their_wall, their_cpu = map(statistics.median, zip(*theirs))
+    our_wall, our_cpu, resident = map(statistics.median, zip(*ours, strict=True))
+    their_wall, their_cpu = map(statistics.median, zip(*theirs, strict=True))
     allowed = (args.mib + 64) * MIB + sum(file.stat().st_size for file in files)
     wrong = count_wrong(data, queries, np.load(folder / "out.npy"))
     print(f"nearest:  {our_wall:.2f} s ({our_cpu:.2f} s of CPU), with reading and writing files")

@@ -194,8 +194,8 @@ fn a_step_that_always_hangs_ends_the_job() {
 #[test]
 fn so_does_a_setup_that_hangs() {
     as_program(|| {
-        let step =
-            Isolated::new("stuck", || -> Result<fn(Vec<u8>) -> Result<Vec<u8>, _>, _> { hang() });
+        type Step<E> = fn(Vec<u8>) -> Result<Vec<u8>, E>;
+        let step = Isolated::new("stuck", || -> Result<Step<_>, _> { hang() });
         let limit = Duration::from_millis(50);
         let error = step.worker(|worker| worker.start_limit(limit).max_restarts(1)).run([1]);
         assert!(format!("{:?}", error.unwrap_err()).contains("50ms while starting"));
