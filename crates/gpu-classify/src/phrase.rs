@@ -85,7 +85,8 @@ impl Phrase {
             start -= 1;
             missing -= usize::from(!automaton.skips(line[start]));
         }
-        let fits = self.before.fits(is_boundary(line, start), line[..start].iter().rev());
+        let begins_word = is_boundary(line, start) || is_contraction(&line[start..]);
+        let fits = self.before.fits(begins_word, line[..start].iter().rev());
         (fits && self.is_spelled(&line[start..end])).then_some(start)
     }
 
@@ -117,6 +118,11 @@ impl Edge {
 /// Whether `byte` is one of those after the first in a character of UTF-8.
 fn continues_letter(byte: u8) -> bool {
     matches!(byte, 0x80..0xc0)
+}
+
+/// Whether `text` starts with the `n't` of `doesn't`, which counts as a word of its own.
+fn is_contraction(text: &[u8]) -> bool {
+    text.starts_with(b"n't") || text.starts_with("n’t".as_bytes())
 }
 
 fn has_negative(text: &[u8]) -> bool {
