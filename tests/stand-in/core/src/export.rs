@@ -20,7 +20,7 @@ macro_rules! exports {
     )*};
 }
 
-/// Exports `headroom_stand_in_control` for a `static` [`Driver`].
+/// Exports `headroom_stand_in_control` for a `static` [`Driver`](crate::Driver).
 #[macro_export]
 macro_rules! export_controls {
     ($driver:expr) => {
