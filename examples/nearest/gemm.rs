@@ -4,11 +4,11 @@ use anyhow::bail;
 use gpu_headroom::cuda::cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use gpu_headroom::cuda::cudarc::cublas::{Gemm as _, GemmConfig};
 use gpu_headroom::{Buffer, Error, ErrorKind, Gpu, Result, Stream, cuda, host};
+use matrixmultiply::sgemm;
 use rayon::prelude::*;
 
-/// The points that one task on the host multiplies with a run of queries.
-const POINTS_PER_TASK: usize = 256;
-const QUERIES_PER_TASK: usize = 1024;
+/// The rows of a tile, which is what one task on the host takes from each matrix.
+const TILE: usize = 256;
 
 pub(crate) enum Gemm {
     Host,
@@ -24,7 +24,25 @@ impl Gemm {
         }
     }
 
-    /// Queues `queries * transpose(points)`. Both have `depth` values a row, and a row at least.
+    /// Queues putting a matrix with `depth` values a row into the order that `products` reads.
+    ///
+    /// On the host each tile is transposed, once. Otherwise matrixmultiply would gather its values
+    /// one by one in every product, which costs half as much as multiplying them.
+    pub(crate) fn arrange(
+        &self,
+        on: &Stream,
+        matrix: &mut Buffer<f32>,
+        depth: usize,
+    ) -> Result<()> {
+        match self {
+            Self::Host => host::launch(on, matrix, move |matrix| {
+                matrix.par_chunks_mut(TILE * depth).for_each(|tile| transpose(tile, depth));
+            }),
+            Self::Cuda => Ok(()),
+        }
+    }
+
+    /// Queues `queries * transpose(points)`. Both are arranged, and have a row at least.
     pub(crate) fn products(
         &self,
         on: &Stream,
@@ -59,39 +77,31 @@ fn cublas_config(rows: usize, width: usize, depth: usize) -> Result<GemmConfig<f
     Ok(GemmConfig { transa, transb, m, n, k, alpha: 1.0, lda: k, ldb: k, beta: 0.0, ldc: m })
 }
 
-/// Splits by points rather than by queries, so that each point is fetched from memory once.
+fn transpose(tile: &mut [f32], depth: usize) {
+    let rows = tile.to_vec();
+    for (at, column) in tile.chunks_mut(rows.len() / depth).enumerate() {
+        column.iter_mut().zip(rows.chunks(depth)).for_each(|(value, row)| *value = row[at]);
+    }
+}
+
+/// Each task takes one tile of points past all the queries, so it is fetched from memory once.
 fn on_every_core(queries: &[f32], points: &[f32], depth: usize, out: &mut [f32]) {
-    struct Tiles(*mut f32);
+    struct Out(*mut f32);
     // SAFETY: each task writes its own columns.
-    unsafe impl Sync for Tiles {}
+    unsafe impl Sync for Out {}
 
     let width = points.len() / depth;
     assert_eq!(out.len(), queries.len() / depth * width);
-    let runs = queries.par_chunks(QUERIES_PER_TASK * depth);
-    runs.zip(out.par_chunks_mut(QUERIES_PER_TASK * width)).for_each(|(queries, out)| {
-        let tiles = &Tiles(out.as_mut_ptr());
-        points.par_chunks(POINTS_PER_TASK * depth).enumerate().for_each(|(tile, points)| {
-            let (m, n, stride) = (queries.len() / depth, points.len() / depth, depth as isize);
-            // SAFETY: the sizes and strides are those of the slices, and the tile lies in `out`.
+    let out = &Out(out.as_mut_ptr());
+    points.par_chunks(TILE * depth).enumerate().for_each(|(across, points)| {
+        queries.par_chunks(TILE * depth).enumerate().for_each(|(down, queries)| {
+            let (m, n) = (queries.len() / depth, points.len() / depth);
+            let (a, b) = (queries.as_ptr(), points.as_ptr());
+            let [a_step, b_step, c_step] = [m, n, width].map(usize::cast_signed);
+            // SAFETY: the sizes and steps are those of the tiles, and their product lies in `out`.
             unsafe {
-                let (a, b, c) =
-                    (queries.as_ptr(), points.as_ptr(), tiles.0.add(tile * POINTS_PER_TASK));
-                matrixmultiply::sgemm(
-                    m,
-                    depth,
-                    n,
-                    1.0,
-                    a,
-                    stride,
-                    1,
-                    b,
-                    1,
-                    stride,
-                    0.0,
-                    c,
-                    width as isize,
-                    1,
-                );
+                let c = out.0.add((down * width + across) * TILE);
+                sgemm(m, depth, n, 1.0, a, 1, a_step, b, b_step, 1, 0.0, c, c_step, 1);
             }
         });
     });
@@ -102,9 +112,12 @@ fn cublas_is_asked_for_the_same_product_as_the_host_computes() {
     let products = |backend| -> anyhow::Result<Vec<f32>> {
         let gpu = gpu_headroom::open(backend)?;
         let on = gpu.stream()?;
-        let queries = on.alloc_from(&[1.0, 2.0, 3.0, 4.0])?;
-        let points = on.alloc_from(&[1.0, 0.0, 0.0, 1.0, 10.0, 100.0])?;
-        Ok(on.read(&Gemm::load(&gpu)?.products(&on, &queries, &points, 2)?)?)
+        let gemm = Gemm::load(&gpu)?;
+        let mut queries = on.alloc_from(&[1.0, 2.0, 3.0, 4.0])?;
+        let mut points = on.alloc_from(&[1.0, 0.0, 0.0, 1.0, 10.0, 100.0])?;
+        gemm.arrange(&on, &mut queries, 2)?;
+        gemm.arrange(&on, &mut points, 2)?;
+        Ok(on.read(&gemm.products(&on, &queries, &points, 2)?)?)
     };
     stand_in_launcher::in_child("cuda", &[], |_| {
         for backend in ["host", "cuda"] {

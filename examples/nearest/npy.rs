@@ -6,7 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use npyz::{DType, Deserialize, NpyFile, NpyWriter, Order, TypeChar, WriteOptions, WriterBuilder};
+use bytemuck::Pod;
+use npyz::{DType, Endianness, NpyFile, NpyWriter, Order, TypeChar, WriteOptions, WriterBuilder};
+use rayon::prelude::*;
 use tempfile::TempPath;
 
 use crate::matrix::{Matrix, Values};
@@ -44,7 +46,7 @@ fn read_matrix(path: &Path) -> Result<Matrix> {
     }
 }
 
-fn read_values<T: Deserialize + Copy + Default + Into<f64>>(
+fn read_values<T: Pod + Sync + Into<f64>>(
     npy: NpyFile<impl Read>,
     rows: usize,
     width: usize,
@@ -52,29 +54,44 @@ fn read_values<T: Deserialize + Copy + Default + Into<f64>>(
 ) -> Result<Matrix> {
     let mut values = Vec::new();
     values.try_reserve_exact(rows.saturating_mul(width)).context("it does not fit in memory")?;
-    values.resize(rows * width, T::default());
+    values.resize(rows * width, T::zeroed());
 
-    // Values arrive along rows or along columns, and are stored along rows.
-    let (lines, line_step, step, len) = match npy.order() {
-        Order::C => (rows, width, 1, width),
-        Order::Fortran => (width.min(values.len()), 1, width, rows),
+    // In bulk, since npyz's iterator over single values would take a tenth of the whole search.
+    let is_native =
+        matches!(npy.dtype(), DType::Plain(it) if it.endianness() == Endianness::of_machine());
+    let (order, mut file) = (npy.order(), npy.into_inner());
+    let mut fill = |values: &mut [T]| -> Result<()> {
+        let bytes = bytemuck::cast_slice_mut(values);
+        file.read_exact(bytes).map_err(explain)?;
+        if !is_native {
+            bytes.chunks_exact_mut(size_of::<T>()).for_each(<[u8]>::reverse);
+        }
+        Ok(())
     };
-    let (mut stream, mut magnitude) = (npy.data::<T>()?, 0.0);
-    for line in 0..lines {
-        for (at, value) in (0..len).map(|n| line * line_step + n * step).zip(&mut stream) {
-            values[at] = value.map_err(explain)?;
-            let value: f64 = values[at].into();
-            if value.is_nan() || value.abs() > magnitude {
-                magnitude = value.abs();
-                let (row, column) = (at / width, at % width);
-                ensure!(
-                    magnitude <= GREATEST_VALUE,
-                    "row {row}, column {column} is {value:e}, which has no usable distance"
-                );
-            }
+    if order == Order::C || values.is_empty() {
+        fill(&mut values)?;
+    } else {
+        let mut column = vec![T::zeroed(); rows];
+        for at in 0..width {
+            fill(&mut column)?;
+            values[at..].iter_mut().step_by(width).zip(&column).for_each(|(to, &x)| *to = x);
         }
     }
+    let magnitude = magnitude(&values, width)?;
     Ok(Matrix::new(wrap(values), rows, width, magnitude))
+}
+
+/// The greatest absolute value, if all are usable.
+fn magnitude<T: Copy + Sync + Into<f64>>(values: &[T], width: usize) -> Result<f64> {
+    // The bits of absolute values are in their order, with NaN above all.
+    let rank = |&value: &T| value.into().abs().to_bits();
+    let magnitude = f64::from_bits(values.par_iter().map(rank).max().unwrap_or(0));
+    if magnitude <= GREATEST_VALUE {
+        return Ok(magnitude);
+    }
+    let at = values.iter().take_while(|value| rank(value) <= GREATEST_VALUE.to_bits()).count();
+    let (row, column, value) = (at / width, at % width, values[at].into());
+    bail!("row {row}, column {column} is {value:e}, which has no usable distance")
 }
 
 fn explain(error: io::Error) -> anyhow::Error {

@@ -48,11 +48,13 @@ impl<'a> Search<'a> {
         k: usize,
     ) -> anyhow::Result<Self> {
         let problem = Problem::new(data, queries, k);
-        let points = problem.upload(&gpu.stream()?, Role::Point, data.rows(), |row| row);
-        let points = points.with_context(|| {
+        let on = gpu.stream()?;
+        let points = problem.upload(&on, Role::Point, data.rows(), |row| row);
+        let mut points = points.with_context(|| {
             let bytes = display_size((4 * data.rows() * problem.depth()) as u64);
             format!("cannot put the data, which takes {bytes}, on the device")
         })?;
+        kernels.gemm.arrange(&on, &mut points, problem.depth())?;
         Ok(Self { kernels, problem, points })
     }
 
@@ -64,7 +66,8 @@ impl<'a> Search<'a> {
     pub(crate) fn neighbours(&self, on: &Stream, batch: &[usize]) -> Result<Vec<Vec<i64>>> {
         let Self { kernels, problem, points } = self;
         let (rows, candidates) = (problem.data.rows(), problem.candidates());
-        let queries = problem.upload(on, Role::Query, batch.len(), |at| batch[at])?;
+        let mut queries = problem.upload(on, Role::Query, batch.len(), |at| batch[at])?;
+        kernels.gemm.arrange(on, &mut queries, problem.depth())?;
         let scores = kernels.gemm.products(on, &queries, points, problem.depth())?;
         let best = kernels.topk.largest(on, &scores, rows, candidates)?;
         let (values, columns) = (on.read(&best.values)?, on.read(&best.columns)?);
