@@ -184,6 +184,8 @@ def print_traces(rows: Sequence[Row]) -> None:
     headings = ["trace (ours / PyTorch)", "smallest capacity", "with segments", "peak reserved"]
     headings += ["ns a pair", "maps", "maps when tight", "waits when tight"]
     print_table(headings, [cells(row) for row in rows])
+    for row in (row for row in rows if row.ours["at_capacity"]["oom"]):
+        print(f"{row.name} fails at PyTorch's smallest capacity: its tight run is at ours.\n")
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:

@@ -1,6 +1,8 @@
 //! Tests across crates.
 
-/// The README's example runs.
+/// The whole programs in the README and the manual run.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
-struct Readme;
+#[doc = include_str!("../../docs/sim-and-host.md")]
+#[doc = include_str!("../../docs/sweeps.md")]
+struct Manual;
