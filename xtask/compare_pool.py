@@ -18,7 +18,7 @@ from typing import Any
 Report = dict[str, Any]
 
 RELEASE = Path(__file__).resolve().parent.parent / "target" / "release"
-MICRO_RUNS = 5
+TIMED_RUNS = 5
 MIB = 1 << 20
 
 
@@ -69,31 +69,37 @@ def run(*command: object) -> Report:
     return report
 
 
+def alternate(*commands: list[object]) -> list[tuple[Report, ...]]:
+    """Each command's reports. They take turns, so that a slow spell of the machine hits all."""
+    rounds = [[run(*command) for command in commands] for _ in range(TIMED_RUNS)]
+    return list(zip(*rounds, strict=True))
+
+
 def measure(trace: Path, peer: Path, program: Path) -> Row:
     print(trace.name, file=sys.stderr)
     search = ["--min-capacity", "--probes", "0"]
     expandable = run(peer, trace, "--expandable", *search)
-    replay = [program, "replay", trace, "--json", *search]
-    return Row(
+    replay: list[object] = [program, "replay", trace, "--json"]
+    row = Row(
         name=trace.name.split(".")[0],
-        ours=run(*replay, "--capacity", expandable["min_capacity"]),
-        segments=run(*replay, "--segments"),
+        ours=run(*replay, *search, "--capacity", expandable["min_capacity"]),
+        segments=run(*replay, *search, "--segments"),
         default=run(peer, trace, *search),
         expandable=expandable,
     )
+    timed = alternate(replay, [peer, trace], [peer, trace, "--expandable"])
+    for report, runs in zip([row.ours, row.default, row.expandable], timed, strict=True):
+        report["warm_ns_per_pair"] = median(each["warm_ns_per_pair"] for each in runs)
+    return row
 
 
 def micro_times(peer: Path, xtask: Path) -> dict[str, tuple[float, float]]:
     """Our median time and that of PyTorch's faster mode, for each row of bench-pool."""
-    commands: list[list[object]] = [
-        [xtask, "bench-pool", "--json"],
-        [peer, "--micro"],
-        [peer, "--micro", "--expandable"],
-    ]
-    rounds = [[run(*command) for command in commands] for _ in range(MICRO_RUNS)]
-    by_command = list(zip(*rounds, strict=True))
+    by_command = alternate(
+        [xtask, "bench-pool", "--json"], [peer, "--micro"], [peer, "--micro", "--expandable"]
+    )
     times = {}
-    for key in (key for key in rounds[0][1] if key.endswith("_ns")):
+    for key in (key for key in by_command[1][0] if key.endswith("_ns")):
         ours, *torch = (median(report[key] for report in runs) for runs in by_command)
         times[key] = (ours, min(torch))
     return times

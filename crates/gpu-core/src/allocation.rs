@@ -1,5 +1,6 @@
 //! Which streams use a block, so that uses are ordered and the block outlives them all.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -28,7 +29,8 @@ pub(crate) struct Allocation {
     pub(crate) block: Block,
     /// The stream that it was allocated on.
     pub(crate) home: Stream,
-    owner: Mutex<Owner>,
+    /// With no guests or graphs it holds nothing, so the usual drop leaves it alone.
+    owner: ManuallyDrop<Mutex<Owner>>,
 }
 
 enum Owner {
@@ -64,7 +66,6 @@ impl Users {
         Self { home: Access::Write, guests: SmallVec::new() }
     }
 
-    #[inline(never)]
     fn with_guest_ids(&self, work: impl FnOnce(&[StreamId])) {
         match &self.guests[..] {
             [only] => work(&[only.stream.0.id]),
@@ -79,7 +80,12 @@ impl Users {
 impl Allocation {
     #[inline]
     pub(crate) fn new(block: Block, home: Stream) -> Self {
-        Self { block, home, owner: Mutex::new(Owner::Sole(Users::fresh())) }
+        Self::used_by(Users::fresh(), block, home)
+    }
+
+    #[inline]
+    fn used_by(users: Users, block: Block, home: Stream) -> Self {
+        Self { block, home, owner: ManuallyDrop::new(Mutex::new(Owner::Sole(users))) }
     }
 
     /// Notes that `stream` is about to use the block, and makes it wait for conflicting uses.
@@ -157,26 +163,43 @@ impl Allocation {
         let mut owner = self.owner.lock();
         let shared = match &mut *owner {
             Owner::SharedWithGraphs(shared) => return Arc::clone(shared),
-            Owner::Sole(users) => Arc::new(Self {
-                block: self.block,
-                home: self.home.clone(),
-                owner: Mutex::new(Owner::Sole(std::mem::replace(users, Users::fresh()))),
-            }),
+            Owner::Sole(users) => {
+                let users = std::mem::replace(users, Users::fresh());
+                Arc::new(Self::used_by(users, self.block, self.home.clone()))
+            }
         };
         *owner = Owner::SharedWithGraphs(Arc::clone(&shared));
         shared
+    }
+
+    /// # Safety
+    ///
+    /// Only the drop of the sole owner may call this, with the block's guests.
+    #[inline(always)]
+    unsafe fn release(&self, guests: &[StreamId]) {
+        self.home.report(|| Activity::Free { address: self.block.address });
+        // SAFETY: the block is released once. Every stream that was given its address is a guest,
+        // which is still attached, or has been followed by the home stream.
+        unsafe { self.home.0.pool.release(self.block, guests) }
+    }
+
+    #[inline(never)]
+    fn drop_with_others(&mut self) {
+        let owner = std::mem::replace(self.owner.get_mut(), Owner::Sole(Users::fresh()));
+        if let Owner::Sole(users) = &owner {
+            // SAFETY: this is the sole owner's drop.
+            users.with_guest_ids(|guests| unsafe { self.release(guests) });
+        }
     }
 }
 
 impl Drop for Allocation {
     #[inline]
     fn drop(&mut self) {
-        let Owner::Sole(users) = self.owner.get_mut() else { return };
-        let (home, block) = (&self.home, self.block);
-        home.report(|| Activity::Free { address: block.address });
-        // SAFETY: the block is released only here. Every stream that was given its address is a
-        // guest, which is still attached, or has been followed by the home stream.
-        let release = |used_on: &[StreamId]| unsafe { home.0.pool.release(block, used_on) };
-        if users.guests.is_empty() { release(&[]) } else { users.with_guest_ids(release) }
+        match self.owner.get_mut() {
+            // SAFETY: this is the sole owner's drop.
+            Owner::Sole(users) if users.guests.is_empty() => unsafe { self.release(&[]) },
+            _ => self.drop_with_others(),
+        }
     }
 }

@@ -79,7 +79,7 @@ impl Heap {
         let lane = self.lanes.get_mut(lane.index()).filter(|lane| lane.allocates())?;
         let bins = &mut lane.bins[Zone::of(size) as usize];
         let found = bins.find(&self.spans, size)?;
-        let Span { size: available, bin, .. } = self.spans[found];
+        let Span { address, size: available, bin, .. } = self.spans[found];
         if available == size {
             bins.remove(&mut self.spans, found);
             return Some(self.hand_out(found));
@@ -87,23 +87,31 @@ impl Heap {
         if self.grid.is_none() && self.spans[found].is_better_kept_whole(size) {
             return None;
         }
-        let front = self.spans.split_front(found, size);
         let class = class_of(available - size);
         if bin != FRONTIER && bin != class {
             bins.remove(&mut self.spans, found);
             bins.insert(&mut self.spans, found, class);
         }
-        Some(self.hand_out(front))
+        let front = self.spans.split_front(found, size);
+        self.spans[front].state = State::Live;
+        self.count_live(size);
+        Some(Block::new(address, front.0.into()))
     }
 
     #[inline]
     fn hand_out(&mut self, id: SpanId) -> Block {
         let span = &mut self.spans[id];
         span.state = State::Live;
-        self.stats.live += span.size;
+        let Span { address, size, .. } = *span;
+        self.count_live(size);
+        Block::new(address, id.0.into())
+    }
+
+    #[inline]
+    fn count_live(&mut self, size: u64) {
+        self.stats.live += size;
         self.stats.allocations += 1;
         self.recent_peak = self.recent_peak.max(self.stats.live);
-        Block::new(span.address, id.0.into())
     }
 
     /// Takes a block back. Returns whether a stream in `used_on` should now get an event.
@@ -165,17 +173,17 @@ impl Heap {
             bins.remove(spans, before);
             spans.absorb_before(id);
         }
-        if spans[after].is_free_in(owner) {
+        let mut next = &spans[after];
+        if next.is_free_in(owner) {
             spans.absorb_before(after);
             if spans[after].bin == FRONTIER {
                 return;
             }
             bins.remove(spans, after);
-            id = after;
+            (id, next) = (after, &spans[spans[after].after]);
         }
-        spans[id].state = State::Free;
-        let next = &spans[spans[id].after];
         let is_frontier = next.owner == LaneId::UNMAPPED && next.after == SpanId::NONE;
+        spans[id].state = State::Free;
         let bin = if is_frontier { FRONTIER } else { class_of(spans[id].size) };
         bins.insert(spans, id, bin);
     }

@@ -131,15 +131,17 @@ impl Spans {
     #[inline(always)]
     pub(super) fn split_front(&mut self, id: SpanId, size: u64) -> SpanId {
         let front = self.take_vacant();
-        let rest = &mut self[id];
+        // Through a slice, or the vector's pointer and length are loaded again after each store.
+        let records = &mut self.records[..];
+        let rest = &mut records[id.0 as usize];
         let Span { address, epoch, before, owner, region, state, zone, .. } = *rest;
         (rest.address, rest.size, rest.before) = (address + size, rest.size - size, front);
         // Field by field: a wide load of fields that were just written one by one stalls the CPU.
-        let new = &mut self[front];
+        let new = &mut records[front.0 as usize];
         (new.address, new.size, new.before, new.after) = (address, size, before, id);
         (new.epoch, new.owner, new.region, new.state, new.zone) =
             (epoch, owner, region, state, zone);
-        self[before].after = front;
+        records[before.0 as usize].after = front;
         front
     }
 

@@ -108,12 +108,13 @@ impl<'a> Player<'a> {
         Ok(self.script.ops.len())
     }
 
-    #[inline]
+    #[inline(always)]
     fn step(&mut self, op: Op) -> Result<()> {
         match op {
             Op::Alloc { slot, stream, bytes } => {
-                let buffer = self.streams[usize::from(stream)].alloc(bytes as usize)?;
-                self.buffers[slot as usize] = Some(buffer);
+                // The slot is always vacant. Unlike assigning, this builds the buffer in place.
+                let vacant = &mut self.buffers[slot as usize];
+                vacant.get_or_insert(self.streams[usize::from(stream)].alloc(bytes as usize)?);
             }
             Op::Use { slot, stream } => {
                 if let Some(buffer) = &self.buffers[slot as usize] {
