@@ -17,6 +17,9 @@
 //! The cases are safe on a device that others are using. They fill only a pretended device of
 //! 128 MiB, and every one of them fails if it leaks.
 
+#[doc(hidden)]
+pub mod child;
+
 mod cases;
 mod check;
 mod harness;

@@ -206,7 +206,8 @@ impl<'r> Queue<'r> {
     /// Queues some milliseconds of work. Pinning memory may drain the device, so do that first.
     pub(crate) fn keep_busy(&self) -> Result<()> {
         let (host, span) = (self.raw.host(&vec![0; 2 * MIB])?, self.raw.span(2 * MIB)?);
-        let copies = if self.raw.info().driver == DriverKind::Hardware { 256 } else { 16 };
+        let is_real = matches!(self.raw.info().driver, DriverKind::Hardware | DriverKind::Cpu);
+        let copies = if is_real { 256 } else { 16 };
         (0..copies).try_for_each(|_| self.upload(host, span))
     }
 

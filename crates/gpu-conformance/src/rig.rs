@@ -102,7 +102,7 @@ impl<'a> Rig<'a> {
     fn open(&self, index: usize, capacity: Option<u64>) -> Check<Arc<Spy>> {
         self.devices()?;
         let device = self.backend().open(index)?;
-        let (free, needed) = (device.memory()?.free, CAPACITY as u64);
+        let (free, needed) = (free_memory(&*device)?, CAPACITY as u64);
         if free < needed {
             let (free, needed) = (display_size(free), display_size(needed));
             return Err(Stop::skip(format!("the device has {free} free, and {needed} are needed")));
@@ -231,6 +231,14 @@ impl Drop for Gpu {
         {
             self.spy.report(why);
         }
+    }
+}
+
+/// What the driver calls free or, if it cannot tell, all that there is.
+pub(crate) fn free_memory(device: &dyn Device) -> gpu_core::Result<u64> {
+    match device.memory() {
+        Err(error) if error.kind() == ErrorKind::Unsupported => Ok(device.info().total_memory),
+        reading => Ok(reading?.free),
     }
 }
 

@@ -1,205 +1,165 @@
-//! Which streams use a block, so that uses are ordered and the block outlives them all.
+//! A block with its users, which returns to its pool once no buffer or graph holds it.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-
-use parking_lot::Mutex;
-use smallvec::SmallVec;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::observe::Activity;
 use crate::pool::{Block, StreamId};
+use crate::sync::Mutex;
+use crate::timeline::Point;
+use crate::users::{Use, Users};
 use crate::{Result, Stream};
 
-/// A long-lived buffer must not keep every short-lived stream that ever read it.
-const USUAL_GUESTS: usize = 32;
-
-/// How a stream uses a block, weakest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Access {
-    /// Only keeps it from being reused. Nothing is ordered against this.
-    Hold,
-    /// Reads it, after the latest write.
-    Read,
-    /// Made the latest write.
-    Write,
-}
-
-/// A block that returns to its pool on drop.
+/// A block as a buffer holds it.
 pub(crate) struct Allocation {
     pub(crate) block: Block,
     /// The stream that it was allocated on.
     pub(crate) home: Stream,
-    /// With no guests or graphs it holds nothing, so the usual drop leaves it alone.
+    /// While unused it holds nothing, so that drop leaves it alone.
     owner: ManuallyDrop<Mutex<Owner>>,
 }
 
+/// Two words, since a buffer's size shows in the time to allocate one.
 enum Owner {
-    Sole(Users),
+    /// Nothing has used it since the home stream stood at this point.
+    Unused(Point),
+    Sole(Box<Users>),
     /// A graph touched the block, so the duty to release it has moved to where both can hold it.
-    SharedWithGraphs(Arc<Allocation>),
+    WithGraphs(Arc<SharedAllocation>),
 }
 
-struct Users {
-    home: Access,
-    guests: SmallVec<[Guest; 1]>,
-}
-
-/// Another stream than the home one that uses a block.
-struct Guest {
-    stream: Stream,
-    access: Access,
-    /// It was promised the block until the block drops, whenever it queues its work.
-    is_recorded: bool,
-}
-
-impl Guest {
-    /// Whether all its work on the block is queued, so that a wait for the stream covers it.
-    fn is_settled(&self) -> bool {
-        !self.is_recorded && !self.stream.is_queueing()
-    }
-}
-
-impl Users {
-    /// The memory's previous tenant may still be at work on the home stream, like a writer.
-    #[inline]
-    fn fresh() -> Self {
-        Self { home: Access::Write, guests: SmallVec::new() }
-    }
-
-    fn with_guest_ids(&self, work: impl FnOnce(&[StreamId])) {
-        match &self.guests[..] {
-            [only] => work(&[only.stream.0.id]),
-            all => {
-                let ids = all.iter().map(|guest| guest.stream.0.id);
-                work(&ids.collect::<SmallVec<[_; USUAL_GUESTS]>>());
-            }
-        }
-    }
+/// A block that graphs hold too.
+pub(crate) struct SharedAllocation {
+    block: Block,
+    pub(crate) home: Stream,
+    pub(crate) users: Mutex<Users>,
+    has_buffer: AtomicBool,
 }
 
 impl Allocation {
-    #[inline]
-    pub(crate) fn new(block: Block, home: Stream) -> Self {
-        Self::used_by(Users::fresh(), block, home)
-    }
-
-    #[inline]
-    fn used_by(users: Users, block: Block, home: Stream) -> Self {
-        Self { block, home, owner: ManuallyDrop::new(Mutex::new(Owner::Sole(users))) }
+    /// A new block, with its `shared` record if it was made for a graph.
+    #[inline(always)]
+    pub(crate) fn new(block: Block, home: Stream, shared: Option<Arc<SharedAllocation>>) -> Self {
+        let owner = shared.map_or_else(|| Owner::Unused(home.now()), Owner::WithGraphs);
+        Self { block, home, owner: ManuallyDrop::new(Mutex::new(owner)) }
     }
 
     /// Notes that `stream` is about to use the block, and makes it wait for conflicting uses.
-    pub(crate) fn access(&self, stream: &Stream, access: Access) -> Result<()> {
-        stream.context().expect_same(self.home.context(), "buffer")?;
-        if stream.context().is_capturing()
-            && let Some(touched) = &mut *stream.0.capture.lock()
-        {
-            // Captured work runs at launch, and is ordered then.
-            touched.note(self.share(), access, self.home == *stream);
-            return Ok(());
-        }
-        match &mut *self.owner.lock() {
-            Owner::Sole(users) => self.admit(users, stream, access),
-            Owner::SharedWithGraphs(shared) => shared.access(stream, access),
-        }
-    }
-
-    fn admit(&self, users: &mut Users, stream: &Stream, access: Access) -> Result<()> {
-        if *stream != self.home {
-            let known = users.guests.iter_mut().find(|guest| guest.stream == *stream);
-            match known {
-                Some(guest) => guest.is_recorded |= access == Access::Hold,
-                None => self.add_guest(users, stream, access == Access::Hold)?,
-            }
-        }
-        if access == Access::Hold {
-            return Ok(());
-        }
-
-        let guests = users.guests.iter_mut().map(|guest| (&guest.stream, &mut guest.access));
-        let mut all: SmallVec<[_; 4]> = guests.chain([(&self.home, &mut users.home)]).collect();
-        let has_seen_write = all.iter().any(|(s, a)| *s == stream && **a >= Access::Read);
-        for (other, earlier) in &all {
-            let conflicts = match access {
-                Access::Write => **earlier >= Access::Read,
-                _ => **earlier == Access::Write && !has_seen_write,
-            };
-            if conflicts {
-                stream.follow(other)?;
-            }
-        }
-        for (other, earlier) in &mut all {
-            if *other == stream {
-                **earlier = access.max(**earlier);
-            } else if access == Access::Write {
-                **earlier = Access::Hold;
-            }
-        }
-        Ok(())
-    }
-
     #[inline]
-    fn add_guest(&self, users: &mut Users, stream: &Stream, is_recorded: bool) -> Result<()> {
-        if users.guests.len() >= USUAL_GUESTS {
-            self.hand_a_guest_to_home(users)?;
+    pub(crate) fn access(&self, stream: &Stream, new: Use) -> Result<()> {
+        stream.0.origin.expect_here()?;
+        stream.context().expect_same(self.home.context(), "buffer")?;
+        // Captured work runs at launch, and is ordered then.
+        if stream.is_capturing() && stream.note_captured(&self.share(), new.access) {
+            return Ok(());
         }
-        users.guests.push(Guest { stream: stream.clone(), access: Access::Hold, is_recorded });
-        let (address, number) = (self.block.address, stream.number());
-        stream.report(|| Activity::Use { address, stream: number });
-        Ok(())
-    }
-
-    /// Once the home stream follows a guest, it can stand in for that guest.
-    #[cold]
-    fn hand_a_guest_to_home(&self, users: &mut Users) -> Result<()> {
-        if let Some(oldest) = users.guests.iter().position(Guest::is_settled) {
-            self.home.follow(&users.guests[oldest].stream)?;
-            users.home = users.home.max(users.guests.remove(oldest).access);
-        }
-        Ok(())
-    }
-
-    fn share(&self) -> Arc<Self> {
-        let mut owner = self.owner.lock();
-        let shared = match &mut *owner {
-            Owner::SharedWithGraphs(shared) => return Arc::clone(shared),
-            Owner::Sole(users) => {
-                let users = std::mem::replace(users, Users::fresh());
-                Arc::new(Self::used_by(users, self.block, self.home.clone()))
+        let owner = &mut *self.owner.lock();
+        match owner {
+            Owner::Unused(point) => {
+                let mut users = Box::new(Users::fresh(*point));
+                admit(&mut users, self.block, &self.home, stream, new)?;
+                *owner = Owner::Sole(users);
+                Ok(())
             }
+            Owner::Sole(users) => admit(users, self.block, &self.home, stream, new),
+            Owner::WithGraphs(shared) => shared.admit(&mut shared.users.lock(), stream, new),
+        }
+    }
+
+    /// Lets a graph hold the block.
+    pub(crate) fn share(&self) -> Arc<SharedAllocation> {
+        let mut owner = self.owner.lock();
+        let users = match &mut *owner {
+            Owner::Unused(point) => Users::fresh(*point),
+            Owner::Sole(users) => std::mem::take(&mut **users),
+            Owner::WithGraphs(shared) => return Arc::clone(shared),
         };
-        *owner = Owner::SharedWithGraphs(Arc::clone(&shared));
+        let shared = SharedAllocation::new(self.block, self.home.clone(), users);
+        *owner = Owner::WithGraphs(Arc::clone(&shared));
         shared
     }
 
-    /// # Safety
-    ///
-    /// Only the drop of the sole owner may call this, with the block's guests.
-    #[inline(always)]
-    unsafe fn release(&self, guests: &[StreamId]) {
-        self.home.report(|| Activity::Free { address: self.block.address });
-        // SAFETY: the block is released once. Every stream that was given its address is a guest,
-        // which is still attached, or has been followed by the home stream.
-        unsafe { self.home.0.pool.release(self.block, guests) }
+    /// Whether nothing was ever noted, so that the block and its home say all about it.
+    #[inline]
+    pub(crate) fn is_unused(&mut self) -> bool {
+        matches!(self.owner.get_mut(), Owner::Unused(_))
     }
 
     #[inline(never)]
-    fn drop_with_others(&mut self) {
-        let owner = std::mem::replace(self.owner.get_mut(), Owner::Sole(Users::fresh()));
-        if let Owner::Sole(users) = &owner {
+    fn drop_used(&mut self) {
+        match self.owner.get_mut() {
+            Owner::Unused(_) => {}
             // SAFETY: this is the sole owner's drop.
-            users.with_guest_ids(|guests| unsafe { self.release(guests) });
+            Owner::Sole(users) => unsafe { release_from(users, self.block, &self.home) },
+            Owner::WithGraphs(shared) => shared.has_buffer.store(false, Relaxed),
         }
+        // SAFETY: this is the drop, and nothing reads the field afterwards.
+        unsafe { ManuallyDrop::drop(&mut self.owner) };
     }
 }
 
 impl Drop for Allocation {
     #[inline]
     fn drop(&mut self) {
-        match self.owner.get_mut() {
-            // SAFETY: this is the sole owner's drop.
-            Owner::Sole(users) if users.guests.is_empty() => unsafe { self.release(&[]) },
-            _ => self.drop_with_others(),
+        if self.is_unused() {
+            // SAFETY: this is the sole owner's drop, and there are no guests.
+            unsafe { release(self.block, &self.home, &[]) }
+        } else {
+            self.drop_used();
         }
     }
+}
+
+impl SharedAllocation {
+    pub(crate) fn new(block: Block, home: Stream, users: Users) -> Arc<Self> {
+        Arc::new(Self { block, home, users: Mutex::new(users), has_buffer: AtomicBool::new(true) })
+    }
+
+    /// Like [`Allocation::access`], for a caller who has locked the users.
+    pub(crate) fn admit(&self, users: &mut Users, stream: &Stream, new: Use) -> Result<()> {
+        admit(users, self.block, &self.home, stream, new)
+    }
+
+    /// Whether the buffer that it came from is still alive.
+    pub(crate) fn has_buffer(&self) -> bool {
+        self.has_buffer.load(Relaxed)
+    }
+}
+
+impl Drop for SharedAllocation {
+    fn drop(&mut self) {
+        // SAFETY: this is the last owner's drop.
+        unsafe { release_from(self.users.get_mut(), self.block, &self.home) }
+    }
+}
+
+#[inline]
+fn admit(users: &mut Users, block: Block, home: &Stream, stream: &Stream, new: Use) -> Result<()> {
+    if users.admit(home, stream, new)? {
+        stream.report(|| Activity::Use { address: block.address, stream: stream.number() });
+    }
+    Ok(())
+}
+
+/// # Safety
+///
+/// Only the drop of the block's last owner may call this.
+unsafe fn release_from(users: &Users, block: Block, home: &Stream) {
+    // SAFETY: the caller's promise, and these are the block's guests.
+    users.with_guest_ids(|guests| unsafe { release(block, home, guests) });
+}
+
+/// # Safety
+///
+/// Only the drop of the block's last owner may call this, with the block's guests.
+#[inline(always)]
+unsafe fn release(block: Block, home: &Stream, guests: &[StreamId]) {
+    if home.0.origin.is_elsewhere() {
+        return;
+    }
+    home.report(|| Activity::Free { address: block.address });
+    // SAFETY: the block is released once. Every stream that was given its address is a guest,
+    // which is still attached, or has been followed by the home stream.
+    unsafe { home.0.pool.release(block, guests) }
 }

@@ -4,22 +4,22 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 
-use crate::allocation::{Access, Allocation};
-use crate::pool::Block;
+use crate::allocation::Allocation;
+use crate::users::{Access, Use};
 use crate::{Error, Pod, Result, Stream};
 
 /// Device memory for `len` values of `T`. It returns to its pool on drop, without blocking, and
 /// is not reused until the work queued on it has completed.
 pub struct Buffer<T = u8> {
-    allocation: Allocation,
+    pub(crate) allocation: Allocation,
     len: usize,
     element: PhantomData<fn() -> T>,
 }
 
 impl<T: Pod> Buffer<T> {
-    #[inline]
-    pub(crate) fn new(block: Block, len: usize, home: Stream) -> Self {
-        Self { allocation: Allocation::new(block, home), len, element: PhantomData }
+    #[inline(always)]
+    pub(crate) fn new(allocation: Allocation, len: usize) -> Self {
+        Self { allocation, len, element: PhantomData }
     }
 
     /// The number of elements.
@@ -51,7 +51,8 @@ impl<T: Pod> Buffer<T> {
     ///
     /// The stream is ordered after the latest write on any other, and the memory is not reused
     /// before that work has completed. Queue it before the buffer is next used on another stream
-    /// or, where other threads use the buffer too, under a [`Stream::submission`].
+    /// or by a graph. That use then waits for all that `stream` has queued, where an address from
+    /// a [`Submission`](crate::Submission) makes it wait for the one operation.
     pub fn address(&self, stream: &Stream) -> Result<u64> {
         Slice::from(self).address(stream)
     }
@@ -61,12 +62,24 @@ impl<T: Pod> Buffer<T> {
         SliceMut::from(self).address_mut(stream)
     }
 
+    /// The device address, with nothing ordered or noted. Work on [its own stream](Self::stream)
+    /// may use it until the buffer drops, as long as no other stream or graph does.
+    #[inline]
+    pub fn raw_address(&self) -> u64 {
+        self.allocation.block.address
+    }
+
     /// Keeps the memory from being reused until `stream` has finished the work that is queued on
     /// it when the buffer drops. It orders nothing, so it is for code that does its own ordering.
     #[inline]
     pub fn record_use(&self, stream: &Stream) -> Result<()> {
-        self.allocation.access(stream, Access::Hold)
+        self.allocation.access(stream, open_ended(stream, Access::Hold))
     }
+}
+
+#[inline]
+fn open_ended(stream: &Stream, access: Access) -> Use {
+    Use { access, point: stream.now(), is_open_ended: true }
 }
 
 impl<T> fmt::Debug for Buffer<T> {
@@ -116,13 +129,15 @@ impl<T: Pod> Slice<'_, T> {
 
     /// The address of the first element. See [`Buffer::address`].
     pub fn address(&self, stream: &Stream) -> Result<u64> {
-        self.address_for(stream, Access::Read)
+        self.address_for(stream, open_ended(stream, Access::Read))
     }
 
-    fn address_for(&self, stream: &Stream, access: Access) -> Result<u64> {
-        let allocation = &self.buffer.allocation;
-        allocation.access(stream, access)?;
-        Ok(allocation.block.address + self.start as u64 * size_of::<T>() as u64)
+    pub(crate) fn address_for(&self, stream: &Stream, new: Use) -> Result<u64> {
+        self.buffer.allocation.access(stream, new).map(|()| self.start_address())
+    }
+
+    pub(crate) fn start_address(&self) -> u64 {
+        self.buffer.raw_address() + self.start as u64 * size_of::<T>() as u64
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -132,7 +147,7 @@ impl<T: Pod> Slice<'_, T> {
 
 /// Part of a [`Buffer`], for writing.
 #[derive(Debug)]
-pub struct SliceMut<'a, T>(Slice<'a, T>);
+pub struct SliceMut<'a, T>(pub(crate) Slice<'a, T>);
 
 impl<T: Pod> SliceMut<'_, T> {
     /// The number of elements.
@@ -152,7 +167,7 @@ impl<T: Pod> SliceMut<'_, T> {
 
     /// The address of the first element. See [`Buffer::address_mut`].
     pub fn address_mut(&mut self, stream: &Stream) -> Result<u64> {
-        self.0.address_for(stream, Access::Write)
+        self.0.address_for(stream, open_ended(stream, Access::Write))
     }
 
     pub(crate) fn bytes(&self) -> u64 {

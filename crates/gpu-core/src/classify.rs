@@ -93,6 +93,68 @@ impl From<ErrorKind> for Class {
     }
 }
 
+/// What the evidence shows beyond the class of a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Diagnosis {
+    /// SIGKILL ended a process and nothing says why, so it may have been an operator's doing.
+    Killed,
+    /// Memory ran out while a model was loaded, before any batch.
+    WeightsDoNotFit,
+    /// One request is larger than all the memory there is.
+    NeverFits,
+    /// The device had room, but this process has a stated limit below it.
+    Capped,
+    /// The device had room, so something that the message does not name refused the request.
+    RefusedWithRoom,
+    /// Another process, or a library outside the allocator, holds what the request needed.
+    HeldByOthers,
+    /// The allocator held enough unused memory, but not in one piece.
+    Fragmented,
+    /// The process has no file descriptors left.
+    OpenFiles,
+}
+
+impl Diagnosis {
+    const ALL: [Self; 8] = [
+        Self::Killed,
+        Self::WeightsDoNotFit,
+        Self::NeverFits,
+        Self::Capped,
+        Self::RefusedWithRoom,
+        Self::HeldByOthers,
+        Self::Fragmented,
+        Self::OpenFiles,
+    ];
+
+    /// The name used in reports, such as `never_fits`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Killed => "killed",
+            Self::WeightsDoNotFit => "weights_do_not_fit",
+            Self::NeverFits => "never_fits",
+            Self::Capped => "capped",
+            Self::RefusedWithRoom => "refused_with_room",
+            Self::HeldByOthers => "held_by_others",
+            Self::Fragmented => "fragmented",
+            Self::OpenFiles => "open_files",
+        }
+    }
+}
+
+impl FromStr for Diagnosis {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        Self::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(name)).ok_or_else(
+            || {
+                let names = Self::ALL.map(Self::name).join(", ");
+                Error::invalid_input(format!("{name:?} is not a diagnosis; they are {names}"))
+            },
+        )
+    }
+}
+
 /// Everything that is known about one failure. Any part may be missing.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
@@ -149,7 +211,9 @@ impl<'a> Failure<'a> {
 pub struct Verdict {
     /// What kind of failure it was.
     pub class: Class,
-    /// The name of the rule that decided.
+    /// What the evidence shows beyond that.
+    pub diagnosis: Option<Diagnosis>,
+    /// The name of the rule that decided. It is for people: act on the class and the diagnosis.
     pub rule: String,
     /// The line or code that the rule matched.
     pub evidence: String,
@@ -176,6 +240,7 @@ impl Verdict {
     pub fn new(class: Class, rule: impl Into<String>, evidence: impl Into<String>) -> Self {
         Self {
             class,
+            diagnosis: None,
             rule: rule.into(),
             evidence: evidence.into(),
             line: None,
@@ -187,6 +252,12 @@ impl Verdict {
             cached_bytes: None,
             advice: String::new(),
         }
+    }
+
+    /// Whether trying again with a smaller batch can succeed. Unlike its class, a verdict knows
+    /// when memory ran out before there was any batch.
+    pub fn smaller_batch_can_help(&self) -> bool {
+        self.class.smaller_batch_can_help() && self.diagnosis != Some(Diagnosis::WeightsDoNotFit)
     }
 }
 

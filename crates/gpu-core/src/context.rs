@@ -5,15 +5,17 @@ use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::RwLock;
-
 use crate::device::{DeviceInfo, MemoryInfo, RawStream};
+use crate::fork::Origin;
 use crate::observe::Observer;
 use crate::pinned::PinnedCache;
-use crate::pool::{PoolStats, Reclaimer, Sharing};
+use crate::pool::{PoolStats, Sharing};
+use crate::pressure::Registry;
 use crate::{Device, Error, ErrorKind, MemoryPool, Result, Stream};
 
 /// An open device with its pool. Clones share both.
+///
+/// A process that inherits it through `fork` gets errors from it, and from all that it made.
 #[derive(Clone)]
 pub struct Context(pub(crate) Arc<Shared>);
 
@@ -22,10 +24,11 @@ pub(crate) struct Shared {
     pub(crate) observer: Option<Arc<dyn Observer>>,
     pub(crate) device: Arc<dyn Device>,
     pub(crate) pinned: PinnedCache,
-    /// Read while an operation is ordered and queued. Written by a graph, which reaches its
-    /// buffers without borrowing them.
-    pub(crate) submissions: RwLock<()>,
+    /// How many streams there are, apart from those of captures.
+    pub(crate) streams: AtomicUsize,
     pub(crate) captures: AtomicUsize,
+    pub(crate) callbacks: Arc<Registry>,
+    pub(crate) origin: Origin,
     lost: OnceLock<Error>,
 }
 
@@ -41,14 +44,16 @@ impl Context {
     }
 
     fn assemble(pool: Arc<dyn MemoryPool>, observer: Option<Arc<dyn Observer>>) -> Self {
-        let device = Arc::clone(pool.device());
+        let (device, origin) = (Arc::clone(pool.device()), Origin::here());
         Self(Arc::new(Shared {
-            pinned: PinnedCache::new(Arc::clone(&device)),
+            pinned: PinnedCache::new(Arc::clone(&device), origin),
             pool,
             observer,
             device,
-            submissions: RwLock::new(()),
+            streams: AtomicUsize::new(0),
             captures: AtomicUsize::new(0),
+            callbacks: Arc::new(Registry(origin)),
+            origin,
             lost: OnceLock::new(),
         }))
     }
@@ -65,7 +70,7 @@ impl Context {
 
     /// The pool's figures.
     pub fn stats(&self) -> PoolStats {
-        self.0.pool.stats()
+        if self.0.origin.is_elsewhere() { PoolStats::default() } else { self.0.pool.stats() }
     }
 
     /// The raw device.
@@ -97,8 +102,9 @@ impl Context {
     ///
     /// # Safety
     ///
-    /// `raw` names one stream of this device on every thread. It outlives the result, its clones,
-    /// and every buffer and graph that was used on it.
+    /// `raw` names one stream of this device on every thread. It stays alive until this context
+    /// and all that was made from it have been dropped, since some drivers read a stream whenever
+    /// one of its events is queried.
     pub unsafe fn adopt_stream(&self, raw: RawStream, sharing: Sharing) -> Result<Stream> {
         // SAFETY: the caller's promise.
         unsafe { Stream::adopt(self, raw, sharing) }
@@ -107,23 +113,19 @@ impl Context {
     /// Gives idle memory back until the pool holds at most `keep` bytes, and empties the cache of
     /// pinned memory. Returns the device bytes given back. Does nothing during a capture.
     pub fn trim(&self, keep: u64) -> Result<u64> {
+        self.0.origin.expect_here()?;
         if !self.is_capturing() {
             self.0.pinned.trim();
         }
         self.call(|_| self.0.pool.trim(keep))
     }
 
-    /// Has the pool call `reclaim`, with the size of the request, before it fails one. Buffers
-    /// that it drops serve that request. It stays registered while the result is held.
-    pub fn on_pressure(&self, reclaim: impl Fn(u64) + Send + Sync + 'static) -> PressureCallback {
-        let reclaimer: Arc<Reclaimer> = Arc::new(reclaim);
-        self.0.pool.add_reclaimer(Arc::downgrade(&reclaimer));
-        PressureCallback { _reclaimer: reclaimer }
-    }
-
-    /// Starts measuring the pool's peak, over all its users.
+    /// Starts measuring the peak of live bytes, over all the pool's users. It disturbs neither
+    /// [`stats`](Self::stats) nor another measurement.
     pub fn measure_peak(&self) -> PeakScope {
-        PeakScope { pool: Arc::clone(&self.0.pool), token: Some(self.0.pool.begin_peak()) }
+        let Shared { pool, origin, .. } = &*self.0;
+        let token = (!origin.is_elsewhere()).then(|| pool.begin_peak());
+        PeakScope { pool: Arc::clone(pool), origin: *origin, token }
     }
 
     /// A reference that does not keep the device open.
@@ -133,6 +135,7 @@ impl Context {
 
     /// Calls the device, unless it is lost, and remembers if the call finds it so.
     pub(crate) fn call<T>(&self, call: impl FnOnce(&dyn Device) -> Result<T>) -> Result<T> {
+        self.0.origin.expect_here()?;
         match self.0.lost.get() {
             Some(lost) => Err(lost.clone()),
             None => call(&*self.0.device).inspect_err(|error| self.note_failure(error)),
@@ -150,6 +153,11 @@ impl Context {
         self.0.captures.load(Ordering::Acquire) > 0
     }
 
+    pub(crate) fn has_several_streams(&self) -> bool {
+        self.0.streams.load(Ordering::Relaxed) > 1
+    }
+
+    #[inline]
     pub(crate) fn expect_same(&self, other: &Self, what: &str) -> Result<()> {
         if self == other {
             return Ok(());
@@ -158,7 +166,17 @@ impl Context {
     }
 }
 
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.origin.is_elsewhere() {
+            // Their drops would wait for the parent's work, and write to its files.
+            std::mem::forget((self.pool.clone(), self.observer.take()));
+        }
+    }
+}
+
 impl PartialEq for Context {
+    #[inline]
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -178,36 +196,37 @@ impl fmt::Debug for Context {
 pub struct WeakContext(Weak<Shared>);
 
 impl WeakContext {
-    /// The context, if it or any of its streams and buffers is still held.
+    /// The context, if it or any of its streams and buffers is still held, and this process opened it.
     pub fn upgrade(&self) -> Option<Context> {
-        self.0.upgrade().map(Context)
+        self.0.upgrade().filter(|shared| !shared.origin.is_elsewhere()).map(Context)
     }
-}
-
-/// Keeps a callback from [`Context::on_pressure`] registered.
-#[must_use = "dropping this unregisters the callback"]
-pub struct PressureCallback {
-    _reclaimer: Arc<Reclaimer>,
 }
 
 /// A measurement from [`Context::measure_peak`]. Scopes may overlap.
 #[must_use]
 pub struct PeakScope {
     pool: Arc<dyn MemoryPool>,
+    origin: Origin,
     token: Option<u64>,
 }
 
 impl PeakScope {
     /// The most bytes that were live during the scope, if the pool measures that.
     pub fn finish(mut self) -> Option<u64> {
+        self.end()
+    }
+
+    fn end(&mut self) -> Option<u64> {
+        if self.origin.is_elsewhere() {
+            std::mem::forget(self.pool.clone());
+            return None;
+        }
         self.pool.end_peak(self.token.take()?)
     }
 }
 
 impl Drop for PeakScope {
     fn drop(&mut self) {
-        if let Some(token) = self.token {
-            self.pool.end_peak(token);
-        }
+        self.end();
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_timer::Delay;
 
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
 
 /// A backend's handle to a queue of work that runs in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +34,8 @@ pub struct RawGraph(pub u64);
 pub enum DriverKind {
     /// A vendor's driver, with a real device.
     Hardware,
+    /// A real driver that runs its work on the CPU, such as PoCL.
+    Cpu,
     /// A test library in the place of a vendor's driver. It cannot run kernels.
     StandIn,
     /// No driver: the backend does the work itself.
@@ -41,10 +43,11 @@ pub enum DriverKind {
 }
 
 impl DriverKind {
-    /// The name used in reports: `hardware`, `stand-in` or `none`.
+    /// The name used in reports: `hardware`, `cpu`, `stand-in` or `none`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Hardware => "hardware",
+            Self::Cpu => "cpu",
             Self::StandIn => "stand-in",
             Self::None => "none",
         }
@@ -77,6 +80,10 @@ pub struct DeviceInfo {
     pub architecture: Option<String>,
     /// The size of the device's memory in bytes.
     pub total_memory: u64,
+    /// The most that one [`Device::allocate`] can give, however much is free. No limit by default.
+    pub largest_allocation: u64,
+    /// Whether [`Device::free`] may block until every stream is idle. Not by default.
+    pub free_waits_for_device: bool,
     /// Every block starts at a multiple of this power of two. 256 by default.
     pub alignment: u64,
     /// Bytes that kernels may touch past the end of every block. None by default.
@@ -103,6 +110,8 @@ impl DeviceInfo {
             name: name.into(),
             architecture: None,
             total_memory,
+            largest_allocation: u64::MAX,
+            free_waits_for_device: false,
             alignment: 256,
             padding: 0,
             shares_host_memory: false,
@@ -150,8 +159,8 @@ impl MemoryInfo {
 
 /// One accelerator: its memory, streams and events.
 ///
-/// Running out of memory is [`OutOfMemory`](crate::ErrorKind::OutOfMemory) (or
-/// [`HostOutOfMemory`](crate::ErrorKind::HostOutOfMemory) when pinned), and leaves the device
+/// Running out of memory is [`OutOfMemory`](ErrorKind::OutOfMemory) (or
+/// [`HostOutOfMemory`](ErrorKind::HostOutOfMemory) when pinned), and leaves the device
 /// usable. No size passed to these methods is zero.
 ///
 /// # Safety
@@ -161,7 +170,7 @@ impl MemoryInfo {
 /// - Allocations are disjoint, and aligned as [`DeviceInfo::alignment`] says.
 /// - Work on one stream runs in the order in which it was queued, and touches only what it names.
 /// - An event completes only after all the work that was queued before it was recorded.
-/// - Once a call has returned [`DeviceLost`](crate::ErrorKind::DeviceLost), no queued work runs.
+/// - Once a call has returned [`DeviceLost`](ErrorKind::DeviceLost), no queued work runs.
 ///
 /// The caller of every `unsafe` method passes handles that this device made and that are still
 /// alive, and memory that stays valid until the queued work has completed.
@@ -171,8 +180,12 @@ pub unsafe trait Device: Any + Send + Sync {
     /// What the device is.
     fn info(&self) -> &DeviceInfo;
 
-    /// How much memory is free now.
-    fn memory(&self) -> Result<MemoryInfo>;
+    /// How much memory is free now, where the driver can tell.
+    ///
+    /// It is a hint: a driver may give more than it calls free, or less.
+    fn memory(&self) -> Result<MemoryInfo> {
+        Err(Error::new(ErrorKind::Unsupported, "the driver does not tell how much memory is free"))
+    }
 
     /// Takes device memory from the driver and returns its address.
     fn allocate(&self, bytes: u64) -> Result<u64>;
@@ -194,6 +207,14 @@ pub unsafe trait Device: Any + Send + Sync {
 
     /// Blocks until the stream's queued work has completed.
     unsafe fn synchronize(&self, stream: RawStream) -> Result<()>;
+
+    /// Whether the stream is being captured into a graph by another library.
+    ///
+    /// Until that ends, recording an event on it, waiting for it, or asking about an event that was
+    /// recorded on it may spoil that capture.
+    unsafe fn is_captured_elsewhere(&self, _stream: RawStream) -> Result<bool> {
+        Ok(false)
+    }
 
     /// Creates an event. It is recorded before it is polled or waited for.
     fn create_event(&self) -> Result<RawEvent>;

@@ -6,10 +6,12 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use concurrent_queue::ConcurrentQueue;
 
 use crate::error::log_failure;
-use crate::event::OwnedEvent;
+use crate::fork::Origin;
+use crate::sync::Mutex;
+use crate::timeline::Mark;
 use crate::{Context, Device, Error, ErrorKind, Pod, Result};
 
 /// What [`Device::allocate_pinned`] guarantees.
@@ -21,10 +23,11 @@ const MOST_CACHED_ON_MISS: usize = 64 << 20;
 /// One pinned allocation, which is freed on drop.
 struct Chunk {
     device: Arc<dyn Device>,
+    origin: Origin,
     memory: NonNull<u8>,
     bytes: usize,
     /// Completes after the copy that is using the memory, if there is one.
-    busy_until: Option<OwnedEvent>,
+    busy_until: Option<Mark>,
 }
 
 // SAFETY: a chunk owns its memory, which is not tied to a thread.
@@ -34,14 +37,17 @@ unsafe impl Sync for Chunk {}
 
 impl Chunk {
     fn is_idle(&mut self) -> bool {
-        self.busy_until.take_if(|event| matches!(event.poll(), Ok(true)));
+        self.busy_until.take_if(|mark| matches!(mark.poll(), Ok(true)));
         self.busy_until.is_none()
     }
 }
 
 impl Drop for Chunk {
     fn drop(&mut self) {
-        if let Some(Err(error)) = self.busy_until.as_ref().map(OwnedEvent::wait)
+        if self.origin.is_elsewhere() {
+            return;
+        }
+        if let Some(Err(error)) = self.busy_until.as_ref().map(Mark::wait)
             && error.kind() != ErrorKind::DeviceLost
         {
             return tracing::warn!(%error, "leaking pinned memory that a copy may still use");
@@ -55,19 +61,23 @@ impl Drop for Chunk {
 
 pub(crate) struct PinnedCache {
     device: Arc<dyn Device>,
+    origin: Origin,
     /// Oldest first, so the likeliest to be idle comes first.
     chunks: Mutex<Vec<Chunk>>,
+    /// On their way there, since that lock is held across polls and a drop must not wait for it.
+    returned: ConcurrentQueue<Chunk>,
 }
 
 impl PinnedCache {
-    pub(crate) fn new(device: Arc<dyn Device>) -> Self {
-        Self { device, chunks: Mutex::default() }
+    pub(crate) fn new(device: Arc<dyn Device>, origin: Origin) -> Self {
+        Self { device, origin, chunks: Mutex::default(), returned: ConcurrentQueue::unbounded() }
     }
 
     /// `may_poll` is false during a capture, when drivers forbid queries and frees.
     fn take(&self, bytes: usize, may_poll: bool) -> Result<Chunk> {
         let bytes = size_class(bytes);
         let mut chunks = self.chunks.lock();
+        chunks.extend(self.returned.try_iter());
         let is_idle = |chunk: &mut Chunk| chunk.busy_until.is_none() || may_poll && chunk.is_idle();
         if let Some(at) = chunks.iter_mut().position(|c| c.bytes == bytes && is_idle(c)) {
             return Ok(chunks.remove(at));
@@ -88,13 +98,15 @@ impl PinnedCache {
         };
         // SAFETY: the allocation is ours and this long. Rust may not read it uninitialised.
         unsafe { memory.write_bytes(0, bytes) };
-        Ok(Chunk { device: Arc::clone(&self.device), memory, bytes, busy_until: None })
+        let (device, origin) = (Arc::clone(&self.device), self.origin);
+        Ok(Chunk { device, origin, memory, bytes, busy_until: None })
     }
 
     /// Frees everything, waiting for abandoned copies.
     pub(crate) fn trim(&self) {
         let chunks = std::mem::take(&mut *self.chunks.lock());
         drop(chunks);
+        self.returned.try_iter().for_each(drop);
     }
 }
 
@@ -136,14 +148,14 @@ impl<T> Pinned<T> {
         self.chunk.as_ref().map_or(std::ptr::null_mut(), |chunk| chunk.memory.as_ptr())
     }
 
-    /// The event of the copy that uses this memory. Only a `Transfer` holds a `Pinned` with one.
-    pub(crate) fn busy_until(&self) -> Option<&OwnedEvent> {
+    /// The mark after the copy that uses this memory. Only a `Transfer` holds a `Pinned` with one.
+    pub(crate) fn busy_until(&self) -> Option<&Mark> {
         self.chunk.as_ref()?.busy_until.as_ref()
     }
 
-    pub(crate) fn set_busy_until(&mut self, event: Option<OwnedEvent>) {
+    pub(crate) fn set_busy_until(&mut self, mark: Option<Mark>) {
         if let Some(chunk) = &mut self.chunk {
-            chunk.busy_until = event;
+            chunk.busy_until = mark;
         }
     }
 
@@ -172,7 +184,10 @@ impl<T: Pod> DerefMut for Pinned<T> {
 
 impl<T> Drop for Pinned<T> {
     fn drop(&mut self) {
-        self.context.0.pinned.chunks.lock().extend(self.chunk.take());
+        let cache = &self.context.0.pinned;
+        if let Some(chunk) = self.chunk.take().filter(|_| !cache.origin.is_elsewhere()) {
+            _ = cache.returned.push(chunk);
+        }
     }
 }
 

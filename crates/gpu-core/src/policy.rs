@@ -5,11 +5,11 @@
 
 use std::time::Duration;
 
-use crate::classify::Class;
+use crate::classify::{Class, Verdict};
 
 /// Chooses batch sizes for one device.
 pub trait BatchPolicy: Send {
-    /// What to do with the items `ahead`, of which there is at least one. `room` is the latest
+    /// How many of the items `ahead` to run. There is at least one. `room` is the latest
     /// reading of memory, where there are readings.
     fn next(&mut self, ahead: &Items<'_>, room: Option<&Headroom>) -> Decision;
 
@@ -47,27 +47,44 @@ impl<'a> Items<'a> {
     }
 }
 
-/// How much memory a batch may use.
+/// How much memory a batch may use, in bytes. Two limits can hold at once: one that refuses a
+/// request with an error, and one on host memory that kills the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Headroom {
-    /// The greatest [`Outcome::peak`] that would fit, in bytes.
+    /// The greatest [`Outcome::peak`] that would not be refused. `u64::MAX` with no such limit.
     pub available: u64,
-    /// Whether that is set by a budget or by the device's size, and not by what others hold.
-    /// Passing such a limit is an ordinary error, and waiting is unlikely to raise it.
+    /// Whether nobody else holds the memory, so that waiting is unlikely to bring more.
     pub uncontested: bool,
+    /// The greatest [`Outcome::host_peak`] that the process would survive.
+    pub fatal: Option<u64>,
+    /// How much of the host's memory is worth using, or `None` for a step on a CPU under a limit
+    /// that someone has set. `u64::MAX` for a step on an accelerator.
+    pub ample: Option<u64>,
 }
 
 impl Headroom {
     /// Room for `available` bytes, which others may take or add to.
     pub const fn new(available: u64) -> Self {
-        Self { available, uncontested: false }
+        Self { available, uncontested: false, fatal: None, ample: None }
     }
 
     /// Sets [`uncontested`](Self::uncontested).
     #[must_use]
     pub const fn with_uncontested(self, uncontested: bool) -> Self {
         Self { uncontested, ..self }
+    }
+
+    /// Sets [`fatal`](Self::fatal).
+    #[must_use]
+    pub const fn with_fatal(self, fatal: Option<u64>) -> Self {
+        Self { fatal, ..self }
+    }
+
+    /// Sets [`ample`](Self::ample).
+    #[must_use]
+    pub const fn with_ample(self, ample: Option<u64>) -> Self {
+        Self { ample, ..self }
     }
 }
 
@@ -99,18 +116,32 @@ impl BatchShape {
 pub struct Outcome {
     /// How long it took, its queued device work included.
     pub elapsed: Duration,
-    /// The most bytes that it used, counted from the same base as [`Headroom::available`].
+    /// The most bytes that it took of [`Headroom::available`].
     pub peak: Option<u64>,
-    /// The bytes that the pool gave up in one place to serve the call in another.
-    pub evicted: u64,
-    /// How it failed, if it did. The retry loop fills this in.
+    /// The most bytes that it took of [`Headroom::fatal`].
+    pub host_peak: Option<u64>,
+    /// How it failed, if it did.
     pub failure: Option<Class>,
+    /// The size of the request that was refused, where the failure states it.
+    pub refused: Option<u64>,
+    /// How the process that ran it ended, if it did not survive.
+    pub death: Option<Death>,
+}
+
+/// When a worker process was lost: it crashed, hung, was killed or lost its device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Death {
+    /// Before it had seen the batch.
+    WhileStarting,
+    /// With the batch in hand.
+    WhileRunning,
 }
 
 impl Outcome {
     /// A call that took `elapsed`, with no readings.
     pub const fn new(elapsed: Duration) -> Self {
-        Self { elapsed, peak: None, evicted: 0, failure: None }
+        Self { elapsed, peak: None, host_peak: None, failure: None, refused: None, death: None }
     }
 
     /// Sets [`peak`](Self::peak).
@@ -119,10 +150,10 @@ impl Outcome {
         Self { peak, ..self }
     }
 
-    /// Sets [`evicted`](Self::evicted).
+    /// Sets [`host_peak`](Self::host_peak).
     #[must_use]
-    pub const fn with_evicted(self, evicted: u64) -> Self {
-        Self { evicted, ..self }
+    pub const fn with_host_peak(self, host_peak: Option<u64>) -> Self {
+        Self { host_peak, ..self }
     }
 
     /// Sets [`failure`](Self::failure).
@@ -130,26 +161,28 @@ impl Outcome {
     pub const fn with_failure(self, failure: Option<Class>) -> Self {
         Self { failure, ..self }
     }
-}
 
-/// What a policy advises.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Action {
-    /// Run this many items.
-    Run(usize),
-    /// Ask again after this long.
-    Wait(Duration),
-    /// End the job with its last error.
-    GiveUp,
+    /// Sets [`failure`](Self::failure) and [`refused`](Self::refused).
+    #[must_use]
+    pub const fn with_verdict(self, verdict: &Verdict) -> Self {
+        Self { failure: Some(verdict.class), refused: verdict.requested_bytes, ..self }
+    }
+
+    /// Sets [`death`](Self::death).
+    #[must_use]
+    pub const fn with_death(self, death: Option<Death>) -> Self {
+        Self { death, ..self }
+    }
 }
 
 /// A policy's advice, with its grounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Decision {
-    /// What to do.
-    pub action: Action,
+    /// How many items to run.
+    pub size: usize,
+    /// How far that may be rounded up, where the caller allows only some sizes.
+    pub most: usize,
     /// Why, in a few words for the log.
     pub reason: &'static str,
 }
@@ -157,16 +190,12 @@ pub struct Decision {
 impl Decision {
     /// Run the next `size` items.
     pub const fn run(size: usize, reason: &'static str) -> Self {
-        Self { action: Action::Run(size), reason }
+        Self { size, most: size, reason }
     }
 
-    /// Ask again after `pause`.
-    pub const fn wait(pause: Duration, reason: &'static str) -> Self {
-        Self { action: Action::Wait(pause), reason }
-    }
-
-    /// End the job.
-    pub const fn give_up(reason: &'static str) -> Self {
-        Self { action: Action::GiveUp, reason }
+    /// Sets [`most`](Self::most).
+    #[must_use]
+    pub const fn up_to(self, most: usize) -> Self {
+        Self { most, ..self }
     }
 }

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 
-use crate::device::{Device, RawStream};
+use crate::device::Device;
+use crate::timeline::Timeline;
 use crate::{Error, ErrorKind, Result};
 
 /// A pool's own number for a stream that is attached to it.
@@ -100,8 +101,9 @@ pub struct PoolStats {
     pub blocking_waits: u64,
 }
 
-/// A function that gives memory back to the pool. Its argument is the size of the failing request.
-pub type Reclaimer = dyn Fn(u64) + Send + Sync;
+/// Asks one pressure callback to give memory back, for a request of this size. An error says why
+/// the callback could not be heard from.
+pub type Relief = dyn Fn(u64) -> Result<()> + Send + Sync;
 
 /// A stream-ordered allocator for one device.
 ///
@@ -116,14 +118,15 @@ pub unsafe trait MemoryPool: Any + Send + Sync {
     /// The device whose memory this is.
     fn device(&self) -> &Arc<dyn Device>;
 
-    /// Introduces a stream.
+    /// Introduces a stream, by the timeline that tells how far its work has got.
     ///
     /// # Safety
     ///
     /// The stream belongs to the pool's device and stays alive until it is detached.
-    unsafe fn attach(&self, stream: RawStream, sharing: Sharing) -> Result<StreamId>;
+    unsafe fn attach(&self, timeline: Arc<Timeline>, sharing: Sharing) -> Result<StreamId>;
 
-    /// Says that a stream is about to be destroyed. Its work may be unfinished.
+    /// Says that a stream is about to be destroyed. Its work may be unfinished, and this is the
+    /// last chance to mark it.
     ///
     /// # Safety
     ///
@@ -152,15 +155,13 @@ pub unsafe trait MemoryPool: Any + Send + Sync {
     /// The current figures. Makes no driver call.
     fn stats(&self) -> PoolStats;
 
-    /// A hint that the host is about to wait for the stream, so that what was freed on it so far
-    /// will soon be idle.
-    fn checkpoint(&self, _stream: StreamId) {}
-
-    /// Tells the pool that the device is lost. Later calls should return `error`.
+    /// Tells the pool that the device is lost. Later requests should return `error`.
+    ///
+    /// Anyone may say so, so it is no proof that the device's work has stopped.
     fn device_lost(&self, _error: &Error) {}
 
     /// Registers a function to call, with no lock held, before a request fails.
-    fn add_reclaimer(&self, _reclaimer: Weak<Reclaimer>) {}
+    fn add_relief(&self, _relief: Weak<Relief>) {}
 
     /// Starts measuring peak live bytes, and returns a token for [`end_peak`](Self::end_peak).
     fn begin_peak(&self) -> u64 {

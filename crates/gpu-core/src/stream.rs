@@ -3,60 +3,65 @@
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use parking_lot::{Mutex, RwLockReadGuard};
-
+use crate::allocation::Allocation;
 use crate::device::RawStream;
 use crate::error::log_failure;
-use crate::event::OwnedEvent;
-use crate::graph::Touched;
+use crate::fork::Origin;
+use crate::graph::Private;
 use crate::observe::{Activity, Observer};
 use crate::pool::{Block, Sharing, StreamId};
+use crate::sync::Mutex;
+use crate::timeline::{Clock, Point, Timeline};
 use crate::{Buffer, Context, Error, ErrorKind, Event, MemoryPool, Pod, Result, Slice, SliceMut};
 
 /// A queue of device work that runs in order. Clones name the same queue.
 ///
 /// Dropping it does not wait: its work still runs, and its buffers stay valid.
 #[derive(Clone)]
-pub struct Stream(pub(crate) Arc<Queue>);
+pub struct Stream(pub(crate) Arc<Attached>);
 
-pub(crate) struct Queue {
+// Aligned so that two streams' counts, which every buffer changes, never share a cache line.
+#[repr(align(128))]
+pub(crate) struct Attached {
     pub(crate) context: Context,
-    /// The context's pool and observer again, which saves the warm path a pointer to follow.
+    pub(crate) timeline: Arc<Timeline>,
+    /// Parts of those two again, which saves the warm path pointers to follow.
     pub(crate) pool: Arc<dyn MemoryPool>,
     observer: Option<Arc<dyn Observer>>,
-    pub(crate) id: StreamId,
+    pub(crate) origin: Origin,
+    clock: Arc<Clock>,
+    id: StreamId,
     raw: RawStream,
-    owned: bool,
-    /// The operations that may have taken addresses, and have yet to queue their work.
-    queueing: AtomicUsize,
-    /// The buffers that the graph has touched so far, while one is being captured.
-    pub(crate) capture: Mutex<Option<Touched>>,
+    kind: Kind,
+    pub(crate) private: Mutex<Private>,
+    /// Whether `private` is recording, for those who hold other locks.
+    pub(crate) is_capturing: AtomicBool,
 }
 
-/// Covers the time between taking a buffer's address and queueing the work that uses it, so that
-/// other threads and graph launches do not take that work for queued. See [`Stream::submission`].
-#[must_use]
-pub struct Submission<'a> {
-    _queueing: Queueing<'a>,
-    _turn: RwLockReadGuard<'a, ()>,
-}
-
-pub(crate) struct Queueing<'a>(&'a AtomicUsize);
-
-impl Drop for Queueing<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Release);
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Created,
+    Adopted,
+    /// Created for a capture.
+    Private,
 }
 
 impl Stream {
     pub(crate) fn create(context: &Context, sharing: Sharing) -> Result<Self> {
+        Self::create_as(Kind::Created, context, sharing)
+    }
+
+    pub(crate) fn create_private(context: &Context) -> Result<Self> {
+        Self::create_as(Kind::Private, context, Sharing::Shared)
+    }
+
+    fn create_as(kind: Kind, context: &Context, sharing: Sharing) -> Result<Self> {
         let raw = context.call(|device| device.create_stream())?;
-        // SAFETY: the stream is new, and only `Queue::drop` destroys it.
-        unsafe { Self::attach(context, raw, sharing, true) }.inspect_err(|_| {
+        // SAFETY: the stream is new, and only the drop of `Attached` destroys it.
+        unsafe { Self::attach(kind, context, raw, sharing) }.inspect_err(|_| {
             // SAFETY: nothing else has seen the stream.
             log_failure("destroy a stream", unsafe { context.device().destroy_stream(raw) });
         })
@@ -71,21 +76,37 @@ impl Stream {
         sharing: Sharing,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::attach(context, raw, sharing, false) }
+        unsafe { Self::attach(Kind::Adopted, context, raw, sharing) }
     }
 
+    /// # Safety
+    ///
+    /// The stream is this device's, and outlives the result and its clones.
     unsafe fn attach(
+        kind: Kind,
         context: &Context,
         raw: RawStream,
         sharing: Sharing,
-        owned: bool,
     ) -> Result<Self> {
-        // SAFETY: the caller keeps the stream alive as long as the `Queue`, which detaches it.
-        let id = context.call(|_| unsafe { context.pool().attach(raw, sharing) })?;
-        let (pool, observer) = (Arc::clone(context.pool()), context.0.observer.clone());
-        let (context, queueing, capture) = (context.clone(), AtomicUsize::new(0), Mutex::new(None));
-        let queue = Queue { context, pool, observer, id, raw, owned, queueing, capture };
-        Ok(Self(Arc::new(queue)))
+        // SAFETY: the caller's promise, and both ways out close the timeline.
+        let timeline = Arc::new(unsafe { Timeline::new(Arc::clone(context.device()), raw) });
+        // SAFETY: the caller's promise, and the drop of `Attached` detaches it.
+        let id = context.call(|_| unsafe { context.pool().attach(timeline.clone(), sharing) });
+        let id = id.inspect_err(|_| timeline.close())?;
+        context.0.streams.fetch_add((kind != Kind::Private).into(), Ordering::Relaxed);
+        Ok(Self(Arc::new(Attached {
+            context: context.clone(),
+            clock: Arc::clone(timeline.clock()),
+            timeline,
+            pool: Arc::clone(context.pool()),
+            observer: context.0.observer.clone(),
+            origin: context.0.origin,
+            id,
+            raw,
+            kind,
+            private: Mutex::new(Private::Released),
+            is_capturing: AtomicBool::new(false),
+        })))
     }
 
     #[inline(always)]
@@ -107,6 +128,7 @@ impl Stream {
     }
 
     /// The pool's number for this stream.
+    #[inline]
     pub fn id(&self) -> StreamId {
         self.0.id
     }
@@ -116,13 +138,18 @@ impl Stream {
         self.0.id.0.into()
     }
 
+    #[inline]
+    pub(crate) fn now(&self) -> Point {
+        self.0.clock.now()
+    }
+
     /// Allocates `len` elements with unspecified contents.
     ///
     /// When memory is short this may wait for the device, but never for another owner of memory.
     #[inline(always)]
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        let bytes = self.bytes_for::<T>(len)?;
+        let bytes = self.check_request::<T>(len)?;
         let block = self.0.pool.try_alloc(bytes, self.0.id);
         self.own(block, len, bytes, Location::caller())
     }
@@ -139,7 +166,7 @@ impl Stream {
     ) -> impl Future<Output = Result<Buffer<T>>> + Send {
         let site = Location::caller();
         async move {
-            let bytes = self.bytes_for::<T>(len)?;
+            let bytes = self.check_request::<T>(len)?;
             let block = self.0.pool.alloc(bytes, self.0.id, until).await;
             self.own(block, len, bytes, site)
         }
@@ -153,8 +180,10 @@ impl Stream {
         Ok(buffer)
     }
 
+    /// The bytes to ask the pool for, if it may be asked.
     #[inline]
-    fn bytes_for<T>(&self, len: usize) -> Result<u64> {
+    fn check_request<T>(&self, len: usize) -> Result<u64> {
+        self.0.origin.expect_here()?;
         if align_of::<T>() > 16 && align_of::<T>() as u64 > self.context().info().alignment {
             return Err(Error::invalid_input(
                 "the type needs more alignment than the device gives",
@@ -176,7 +205,10 @@ impl Stream {
     ) -> Result<Buffer<T>> {
         let Block { address, tag } = block.map_err(|error| self.refusal(error, bytes, site))?;
         self.report(move || Activity::Alloc { address, bytes, stream: self.number(), site });
-        Ok(Buffer::new(Block::new(address, tag), len, self.clone()))
+        let block = Block::new(address, tag);
+        let shared =
+            if self.0.kind == Kind::Private { Some(self.claim_for_graph(block)?) } else { None };
+        Ok(Buffer::new(Allocation::new(block, self.clone(), shared), len))
     }
 
     #[cold]
@@ -188,10 +220,9 @@ impl Stream {
 
     /// Queues setting every byte of `target` to `value`.
     pub fn fill<'a, T: Pod>(&self, target: impl Into<SliceMut<'a, T>>, value: u8) -> Result<()> {
-        let mut target = target.into();
-        let _submission = self.submission();
-        let address = target.address_mut(self)?;
-        match target.bytes() {
+        let (target, submission) = (target.into(), self.submission());
+        let (bytes, address) = (target.bytes(), submission.write(target)?);
+        match bytes {
             0 => Ok(()),
             // SAFETY: the range is the buffer's, which now knows that this stream uses it.
             bytes => self.context().call(|d| unsafe { d.fill(address, value, bytes, self.raw()) }),
@@ -204,10 +235,10 @@ impl Stream {
         source: impl Into<Slice<'a, T>>,
         target: impl Into<SliceMut<'b, T>>,
     ) -> Result<()> {
-        let (source, mut target) = (source.into(), target.into());
+        let (source, target) = (source.into(), target.into());
         expect_equal_lengths(source.len(), target.len())?;
-        let _submission = self.submission();
-        let (from, to) = (source.address(self)?, target.address_mut(self)?);
+        let submission = self.submission();
+        let (from, to) = (submission.read(source)?, submission.write(target)?);
         let bytes = source.bytes();
         if bytes == 0 {
             return Ok(());
@@ -220,64 +251,53 @@ impl Stream {
     /// Marks the work queued so far.
     pub fn record(&self) -> Result<Event> {
         self.refuse_while_capturing("record an event")?;
-        let context = self.context().clone();
-        let event = OwnedEvent::create(&context)?;
-        // SAFETY: both handles are alive, and this device's.
-        context.call(|device| unsafe { device.record(event.raw, self.raw()) })?;
-        Ok(Event { event, context })
+        let mark = self.context().call(|_| self.0.timeline.mark())?;
+        Ok(Event { mark, context: self.context().clone() })
     }
 
     /// Makes later work on this stream wait for `event`, without blocking the host.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         self.refuse_while_capturing("wait for an event")?;
         self.context().expect_same(&event.context, "event")?;
-        // SAFETY: both handles are alive, and this device's.
-        self.context().call(|device| unsafe { device.queue_wait(self.raw(), event.event.raw) })
+        self.context().call(|_| self.0.timeline.wait_for(&event.mark))
     }
 
-    /// Makes later work on this stream wait for what is queued on `other` now.
-    pub(crate) fn follow(&self, other: &Self) -> Result<()> {
-        if self == other { Ok(()) } else { self.wait_for(&other.record()?) }
+    /// Makes later work on this stream wait for a submission on `other` whose work is queued, or,
+    /// given [`Point::MAX`], for all that is queued there.
+    pub(crate) fn follow(&self, other: &Self, submission: Point) -> Result<()> {
+        if self == other {
+            return Ok(());
+        }
+        if self.is_capturing() || other.is_capturing() {
+            let message = "a buffer that a capture made cannot be used elsewhere until it ends";
+            return Err(Error::invalid_input(message));
+        }
+        self.context().call(|_| match other.0.timeline.mark_after(submission)? {
+            Some(mark) => self.0.timeline.wait_for(&mark),
+            None => Ok(()),
+        })
     }
 
     /// Blocks until the work queued so far has completed.
     pub fn synchronize(&self) -> Result<()> {
         self.refuse_while_capturing("synchronize")?;
-        self.context().pool().checkpoint(self.0.id);
-        // SAFETY: the stream is alive, and this device's.
-        self.context().call(|device| unsafe { device.synchronize(self.raw()) })?;
+        // SAFETY: the stream is alive.
+        self.context().call(|_| unsafe { self.0.timeline.synchronize() })?;
         self.report(|| Activity::Sync { stream: self.number() });
         Ok(())
     }
 
     /// Resolves once the work queued so far has completed, on any executor.
     pub async fn completed(&self) -> Result<()> {
-        self.context().pool().checkpoint(self.0.id);
         self.record()?.completed().await?;
         self.report(|| Activity::Sync { stream: self.number() });
         Ok(())
     }
 
-    /// For building a safe operation out of raw addresses: hold the result from taking the
-    /// addresses until the work is queued. Do not launch or capture a graph meanwhile.
-    pub fn submission(&self) -> Submission<'_> {
-        let _turn = self.context().0.submissions.read_recursive();
-        Submission { _queueing: self.queueing(), _turn }
-    }
-
-    /// The count rises before a buffer's lock is taken, which publishes it to the buffer's users.
-    pub(crate) fn queueing(&self) -> Queueing<'_> {
-        self.0.queueing.fetch_add(1, Ordering::Relaxed);
-        Queueing(&self.0.queueing)
-    }
-
-    pub(crate) fn is_queueing(&self) -> bool {
-        self.0.queueing.load(Ordering::Acquire) > 0
-    }
-
     /// Whether work queued here is being captured into a graph, not run.
+    #[inline]
     pub fn is_capturing(&self) -> bool {
-        self.context().is_capturing() && self.0.capture.lock().is_some()
+        self.0.is_capturing.load(Ordering::Acquire)
     }
 
     pub(crate) fn refuse_while_capturing(&self, action: &str) -> Result<()> {
@@ -295,11 +315,16 @@ pub(crate) fn expect_equal_lengths(source: usize, target: usize) -> Result<()> {
     Err(Error::invalid_input(format!("cannot copy {source} elements into room for {target}")))
 }
 
-impl Drop for Queue {
+impl Drop for Attached {
     fn drop(&mut self) {
+        if self.origin.is_elsewhere() {
+            return;
+        }
         // SAFETY: every buffer holds the streams that it was used on, so none is left.
-        unsafe { self.context.pool().detach(self.id) };
-        if self.owned {
+        unsafe { self.pool.detach(self.id) };
+        self.timeline.close();
+        self.context.0.streams.fetch_sub((self.kind != Kind::Private).into(), Ordering::Relaxed);
+        if self.kind != Kind::Adopted {
             // SAFETY: the stream is ours, and neither the pool nor a handle can reach it now.
             let destroyed = unsafe { self.context.device().destroy_stream(self.raw) };
             log_failure("destroy a stream", destroyed);

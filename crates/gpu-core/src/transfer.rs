@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::pin::Pin;
 
-use crate::event::OwnedEvent;
 use crate::stream::expect_equal_lengths;
-use crate::{Buffer, Device, ErrorKind, Pinned, Pod, Result, Slice, SliceMut, Stream};
+use crate::timeline::Mark;
+use crate::{Buffer, Device, ErrorKind, Pinned, Pod, Result, Slice, SliceMut, Stream, Submission};
 
 /// Ordinary host memory passes through pinned pieces of this size.
 const STAGING_BYTES: usize = 2 << 20;
@@ -21,7 +21,7 @@ pub struct Transfer<T>(Pinned<T>);
 impl<T> Transfer<T> {
     /// Blocks until the copy has completed.
     pub fn wait(self) -> Result<Pinned<T>> {
-        let outcome = self.0.busy_until().map_or(Ok(()), OwnedEvent::wait);
+        let outcome = self.0.busy_until().map_or(Ok(()), Mark::wait);
         self.finish(outcome)
     }
 
@@ -39,7 +39,7 @@ impl<T: Pod + Send> IntoFuture for Transfer<T> {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let outcome = match self.0.busy_until() {
-                Some(event) => event.completed().await,
+                Some(mark) => mark.completed().await,
                 None => Ok(()),
             };
             self.finish(outcome)
@@ -54,12 +54,12 @@ impl Stream {
         source: Pinned<T>,
         target: impl Into<SliceMut<'a, T>>,
     ) -> Result<Transfer<T>> {
-        let mut target = target.into();
+        let target = target.into();
         expect_equal_lengths(source.len(), target.len())?;
-        let _submission = self.submission();
-        let (to, from, bytes) = (target.address_mut(self)?, source.as_raw(), target.bytes());
+        let submission = self.submission();
+        let (bytes, to, from) = (target.bytes(), submission.write(target)?, source.as_raw());
         // SAFETY: the buffer knows that this stream uses it, and the transfer owns the source.
-        self.transfer(source, |device| unsafe {
+        self.transfer(submission, source, |device| unsafe {
             device.copy_to_device(to, from, bytes, self.raw())
         })
     }
@@ -72,14 +72,17 @@ impl Stream {
     ) -> Result<Transfer<T>> {
         let source = source.into();
         expect_equal_lengths(source.len(), target.len())?;
-        let _submission = self.submission();
-        let (to, from, bytes) = (target.as_raw(), source.address(self)?, source.bytes());
+        let submission = self.submission();
+        let (to, from, bytes) = (target.as_raw(), submission.read(source)?, source.bytes());
         // SAFETY: the buffer knows that this stream uses it, and the transfer owns the target.
-        self.transfer(target, |device| unsafe { device.copy_to_host(to, from, bytes, self.raw()) })
+        self.transfer(submission, target, |device| unsafe {
+            device.copy_to_host(to, from, bytes, self.raw())
+        })
     }
 
     fn transfer<T: Pod>(
         &self,
+        submission: Submission<'_>,
         mut host: Pinned<T>,
         queue_copy: impl FnOnce(&dyn Device) -> Result<()>,
     ) -> Result<Transfer<T>> {
@@ -89,17 +92,22 @@ impl Stream {
         if size_of_val::<[T]>(&host) == 0 {
             return Ok(Transfer(host));
         }
-        let event = OwnedEvent::create(context)?;
         context.call(queue_copy)?;
-        // SAFETY: both handles are alive, and this device's.
-        if let Err(error) = context.call(|device| unsafe { device.record(event.raw, self.raw()) }) {
-            if self.synchronize().is_err_and(|error| error.kind() != ErrorKind::DeviceLost) {
-                host.leak();
+        match submission.finish() {
+            Ok(mark) => {
+                host.set_busy_until(Some(mark));
+                Ok(Transfer(host))
             }
-            return Err(error);
+            Err(error) => {
+                // Only the device itself can say that the copy is over, or will never run.
+                // SAFETY: the stream is alive.
+                let drained = unsafe { self.0.timeline.synchronize() };
+                if drained.is_err_and(|error| error.kind() != ErrorKind::DeviceLost) {
+                    host.leak();
+                }
+                context.call(|_| Err(error))
+            }
         }
-        host.set_busy_until(Some(event));
-        Ok(Transfer(host))
     }
 
     /// Allocates a buffer and [writes](Self::write) `values` to it.

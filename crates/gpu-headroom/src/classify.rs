@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-pub use gpu_classify::{Classifier, Scanner};
+pub use gpu_classify::{Classifier, Scanner, Significance};
 
 /// Reads the failures of every backend in this program: [`Classifier::for_program`], ready to
 /// share.

@@ -17,7 +17,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `host` (default) | The CPU as a device |
-//! | `cuda`, `rocm`, `ascend` | That vendor's devices. The driver loads at run time, so no SDK is needed |
+//! | `cuda`, `rocm`, `ascend`, `opencl` | That vendor's devices. The driver loads at run time, so no SDK is needed |
 //! | `sim` | A simulated device with fault injection, for tests |
 //! | `cpp-guard` | Catching C++ exceptions. Needs a C++ compiler |
 
@@ -30,7 +30,7 @@ mod trace;
 pub use classify::*;
 pub use gpu::Gpu;
 pub use gpu_batch as batch;
-pub use gpu_core::classify::{Class, Failure, Verdict};
+pub use gpu_core::classify::{Class, Diagnosis, Failure, Verdict};
 pub use gpu_core::device::{DeviceInfo, DriverKind, GraphSupport, MemoryInfo, RawStream};
 pub use gpu_core::pool::{PoolStats, Sharing};
 pub use gpu_core::registry::{Backend, backends};
@@ -46,6 +46,8 @@ pub use gpu_headroom_ascend as ascend;
 pub use gpu_headroom_cuda as cuda;
 #[cfg(feature = "host")]
 pub use gpu_headroom_host as host;
+#[cfg(feature = "opencl")]
+pub use gpu_headroom_opencl as opencl;
 #[cfg(feature = "rocm")]
 pub use gpu_headroom_rocm as rocm;
 #[cfg(feature = "sim")]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use gpu_core::device::{DeviceInfo, DriverKind};
 use gpu_core::pool::PoolOptions;
 use gpu_core::registry::{self, Backend};
 use gpu_core::{Context, Device, Error, ErrorKind, Result, WeakContext};
@@ -10,6 +11,10 @@ use gpu_pool::Pool;
 use parking_lot::Mutex;
 
 use crate::Gpu;
+
+/// By default a real accelerator keeps this much free, or a 32nd of its memory if that is less.
+/// Libraries that allocate for themselves often abort where they find nothing.
+const USUAL_RESERVE: u64 = 512 << 20;
 
 /// The devices that have been opened, by backend and index.
 static OPEN: Mutex<BTreeMap<(&str, usize), Opened>> = Mutex::new(BTreeMap::new());
@@ -42,7 +47,9 @@ pub fn open(name: &str) -> Result<Gpu> {
 pub struct GpuBuilder {
     backend: Option<String>,
     index: usize,
-    options: PoolOptions,
+    budget: Option<u64>,
+    reserve: Option<u64>,
+    segments: bool,
 }
 
 impl GpuBuilder {
@@ -60,19 +67,21 @@ impl GpuBuilder {
 
     /// Lets the pool hold at most this many bytes. By default it takes what the device will give.
     pub fn budget(mut self, bytes: u64) -> Self {
-        self.options.budget = Some(bytes);
+        self.budget = Some(bytes);
         self
     }
 
     /// Keeps this many bytes of the device free, for libraries that allocate for themselves.
+    ///
+    /// By default that is 512 MiB on a real accelerator, or a 32nd of a smaller one.
     pub fn reserve(mut self, bytes: u64) -> Self {
-        self.options.reserve = bytes;
+        self.reserve = Some(bytes);
         self
     }
 
     /// Takes memory in plain segments even where the device has paging.
     pub fn segments(mut self, segments: bool) -> Self {
-        self.options.segments = segments;
+        self.segments = segments;
         self
     }
 
@@ -100,8 +109,8 @@ impl GpuBuilder {
     fn open_best(&self) -> Result<Gpu> {
         let mut reasons = Vec::new();
         for backend in registry::backends()?.into_iter().filter(|b| b.priority().is_some()) {
-            match backend.probe() {
-                Ok(_) => return self.open_on(backend),
+            match backend.probe().and_then(|devices| self.refuse_a_cpu(&devices)) {
+                Ok(()) => return self.open_on(backend),
                 Err(reason) => {
                     tracing::debug!(backend = backend.name(), %reason, "not available");
                     reasons.push(format!("{}: {reason}", backend.name()));
@@ -115,30 +124,46 @@ impl GpuBuilder {
         Err(Error::new(ErrorKind::Unavailable, message))
     }
 
+    /// The host backend is the better way to a CPU.
+    fn refuse_a_cpu(&self, devices: &[DeviceInfo]) -> Result<()> {
+        match devices.get(self.index) {
+            Some(device) if device.driver == DriverKind::Cpu => Err(Error::new(
+                ErrorKind::Unavailable,
+                "its device is a CPU, so ask for it by name",
+            )),
+            _ => Ok(()),
+        }
+    }
+
     fn open_on(&self, backend: &'static dyn Backend) -> Result<Gpu> {
         let key @ (name, index) = (backend.name(), self.index);
         let mut open = OPEN.lock();
         if let Some(Opened { context, options }) = open.get(&key)
             && let Some(context) = context.upgrade()
         {
-            if self.options != PoolOptions::default() && self.options != *options {
+            let has_wishes = self.budget.is_some() || self.reserve.is_some() || self.segments;
+            if has_wishes && self.options_for(context.info()) != *options {
                 return Err(Error::invalid_input(format!(
                     "{name}:{index} is already open with {options:?}, and a device has one pool"
                 )));
             }
             return Ok(Gpu { context, backend: Some(backend) });
         }
-        let count = backend.probe()?.len();
-        if index >= count {
-            let message = format!("there is no device {name}:{index}; {name} has {count}");
-            return Err(Error::invalid_input(message));
-        }
         let gpu = self.assemble(backend.open(index)?, Some(backend))?;
-        open.insert(
-            key,
-            Opened { context: gpu.context.downgrade(), options: self.options.clone() },
-        );
+        let options = self.options_for(gpu.info());
+        open.insert(key, Opened { context: gpu.context.downgrade(), options });
         Ok(gpu)
+    }
+
+    fn options_for(&self, device: &DeviceInfo) -> PoolOptions {
+        let usual_reserve = match device.driver {
+            DriverKind::Hardware => USUAL_RESERVE.min(device.total_memory / 32),
+            _ => 0,
+        };
+        let mut options = PoolOptions::default();
+        (options.budget, options.segments) = (self.budget, self.segments);
+        options.reserve = self.reserve.unwrap_or(usual_reserve);
+        options
     }
 
     fn assemble(
@@ -147,10 +172,11 @@ impl GpuBuilder {
         backend: Option<&'static dyn Backend>,
     ) -> Result<Gpu> {
         let observer = crate::trace::observer(device.info());
-        let own_pool = backend.map(|backend| backend.pool(&device, &self.options)).transpose()?;
+        let options = self.options_for(device.info());
+        let own_pool = backend.map(|backend| backend.pool(&device, &options)).transpose()?;
         let pool = match own_pool.flatten() {
             Some(pool) => pool,
-            None => Arc::new(Pool::new(device, &self.options)?),
+            None => Arc::new(Pool::new(device, &options)?),
         };
         let context = match observer {
             Some(observer) => Context::observed(pool, observer),

@@ -5,10 +5,10 @@
 use std::sync::Arc;
 
 use gpu_headroom::sim::SimDevice;
-use gpu_headroom::{Backend, Device, DeviceInfo, Error, ErrorKind, Gpu, Result};
+use gpu_headroom::{Backend, Device, DeviceInfo, DriverKind, Error, ErrorKind, Gpu, Result};
 
-/// Two simulated devices that are opened only by name or, as `absent`, the best backend but with
-/// no device.
+/// Two simulated devices that are opened only by name or, as `absent` and `cpu`, the best backends
+/// but with no accelerator.
 struct Pair(&'static str);
 
 impl Backend for Pair {
@@ -17,22 +17,31 @@ impl Backend for Pair {
     }
 
     fn priority(&self) -> Option<i32> {
-        (self.0 == "absent").then_some(i32::MAX)
+        ["absent", "cpu"].contains(&self.0).then_some(i32::MAX)
     }
 
     fn probe(&self) -> Result<Vec<DeviceInfo>> {
         if self.0 == "absent" {
             return Err(Error::new(ErrorKind::Unavailable, "no card is plugged in"));
         }
-        Ok((0..2).map(|index| DeviceInfo::new(self.0, index, "one of two", 1 << 30)).collect())
+        let describe = |index| {
+            let mut info = DeviceInfo::new(self.0, index, "one of two", 1 << 30);
+            info.driver = if self.0 == "cpu" { DriverKind::Cpu } else { DriverKind::None };
+            info
+        };
+        Ok((0..2).map(describe).collect())
     }
 
-    fn open(&self, _index: usize) -> Result<Arc<dyn Device>> {
+    fn open(&self, index: usize) -> Result<Arc<dyn Device>> {
+        if index >= self.probe()?.len() {
+            return Err(Error::invalid_input(format!("there is no device {index}")));
+        }
         Ok(SimDevice::builder().capacity(1 << 30).build())
     }
 }
 
 gpu_core::register_backend!(Pair("absent"));
+gpu_core::register_backend!(Pair("cpu"));
 gpu_core::register_backend!(Pair("shared"));
 gpu_core::register_backend!(Pair("limited"));
 
@@ -42,7 +51,9 @@ fn the_best_backend_is_one_that_works_and_never_sim() {
         return eprintln!("skipped: HEADROOM_BACKEND is set");
     }
     let gpu = gpu_headroom::open_best().unwrap();
-    assert!(!["absent", "sim", "shared", "limited"].contains(&gpu.backend().unwrap().name()));
+    assert!(
+        !["absent", "cpu", "sim", "shared", "limited"].contains(&gpu.backend().unwrap().name())
+    );
 }
 
 #[test]
@@ -57,7 +68,7 @@ fn a_name_never_falls_back() {
     assert!(error.contains("\"tpu\"") && error.contains("host"), "{error}");
 
     let error = Gpu::builder().backend("shared").device(2).open().unwrap_err();
-    assert_eq!(error.to_string(), "there is no device shared:2; shared has 2");
+    assert_eq!(error.to_string(), "there is no device 2");
 }
 
 #[test]
@@ -78,4 +89,16 @@ fn an_open_device_refuses_another_budget() {
     assert_eq!(with_budget(32 << 20).unwrap_err().kind(), ErrorKind::InvalidInput);
     drop(gpu);
     assert_eq!(with_budget(32 << 20).unwrap().stats().budget, 32 << 20);
+}
+
+#[test]
+fn a_real_accelerator_keeps_some_memory_free_unless_told_otherwise() {
+    let reserve = |builder: gpu_headroom::GpuBuilder, driver, capacity| {
+        let device = SimDevice::builder().capacity(capacity).info(|info| info.driver = driver);
+        builder.open_device(device.build()).unwrap().stats().reserve
+    };
+    assert_eq!(reserve(Gpu::builder(), DriverKind::Hardware, 80 << 30), 512 << 20);
+    assert_eq!(reserve(Gpu::builder(), DriverKind::Hardware, 4 << 30), 128 << 20);
+    assert_eq!(reserve(Gpu::builder().reserve(0), DriverKind::Hardware, 80 << 30), 0);
+    assert_eq!(reserve(Gpu::builder(), DriverKind::None, 80 << 30), 0);
 }

@@ -42,8 +42,31 @@ impl Backing {
 
     /// The most that the pool could hold now, by its budget and by what others leave of the device.
     pub(crate) fn limit(&self) -> Result<u64> {
-        let free = self.device.memory()?.free;
+        let free = match self.device.memory() {
+            Ok(memory) => memory.free,
+            Err(error) if error.kind() == ErrorKind::DeviceLost => return Err(error),
+            Err(_) => return Ok(self.budget),
+        };
         Ok(self.budget.min(self.held.saturating_add(free).saturating_sub(self.reserve)))
+    }
+
+    /// Whether the driver has `bytes` beyond the reserve, whatever it calls free. It finds out by
+    /// taking them for a moment, as a page if `is_paged`.
+    pub(crate) fn probe(&self, bytes: u64, is_paged: bool) -> Result<bool> {
+        let bytes = bytes.saturating_add(self.reserve);
+        let outcome = if is_paged {
+            let paging = paging_of(&*self.device)?;
+            let bytes = bytes.next_multiple_of(paging.granularity());
+            // SAFETY: the page is new, and is not mapped.
+            paging.create_page(bytes).and_then(|page| unsafe { paging.destroy_page(page, bytes) })
+        } else {
+            // SAFETY: the allocation is new, and no work has seen it.
+            self.device.allocate(bytes).and_then(|at| unsafe { self.device.free(at, bytes) })
+        };
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::DeviceLost => Err(error),
+            outcome => Ok(outcome.is_ok()),
+        }
     }
 
     pub(crate) fn add_segment(&mut self, bytes: u64) -> Result<Range<u64>> {

@@ -1,8 +1,8 @@
-//! The sizes in which memory is taken from the driver, and in which it can go back.
+//! The zones of the heap, and the pages in which memory comes from the driver and goes back.
 
 use std::ops::Range;
 
-const MIB: u64 = 1 << 20;
+pub(crate) const MIB: u64 = 1 << 20;
 
 /// Pages below this cost more in driver calls than they save, unless the budget is tiny.
 const USUAL_PAGE: u64 = 2 * MIB;
@@ -14,8 +14,6 @@ const PAGE_BALANCE: u64 = 12 << 10;
 const PAGES_PER_DOUBLING: u64 = 96;
 /// With fewer pages than this, plain segments use a budget better.
 const FEWEST_PAGES: u64 = 8;
-/// Without paging, middling blocks share segments of this size.
-const SHARED_SEGMENT: u64 = 20 * MIB;
 
 /// Small blocks live apart, so that a few bytes do not pin a page among large blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,23 +82,6 @@ impl Grid {
 
 fn power_of_two_below(n: u64) -> u64 {
     1 << n.max(1).ilog2()
-}
-
-/// Whether a block is so small that it should not be the one to pin an empty segment.
-#[inline]
-pub(crate) fn is_too_small_for_segment(size: u64, segment: u64) -> bool {
-    segment > SHARED_SEGMENT && size < segment / 3
-}
-
-/// The sizes of segment to try for a block, best first: one that later blocks can share, then the
-/// least that will do.
-pub(crate) fn segment_sizes(size: u64) -> [u64; 3] {
-    let whole_pages = size.next_multiple_of(USUAL_PAGE);
-    let shared = match Zone::of(size) {
-        Zone::Large if size < SHARED_SEGMENT / 2 => SHARED_SEGMENT,
-        _ => whole_pages,
-    };
-    [shared, whole_pages, size]
 }
 
 #[cfg(test)]

@@ -1,48 +1,34 @@
 //! The pool as its users see it: the warm path, and the loops around a miss.
 
-use std::cell::Cell;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 use futures_timer::Delay;
-use gpu_core::device::RawStream;
-use gpu_core::pool::{Block, CapturePhase, PoolOptions, PoolStats, Reclaimer, Sharing, StreamId};
-use gpu_core::{Device, Error, ErrorKind, MemoryPool, Result, Shortfall, async_trait};
+use gpu_core::pool::{Block, CapturePhase, PoolOptions, PoolStats, Relief, Sharing, StreamId};
+use gpu_core::timeline::{Mark, Timeline};
+use gpu_core::{
+    Device, Error, ErrorKind, MemoryPool, Result, Shortfall, async_trait, display_size,
+};
 
-use crate::heap::{GRANULE, Heap, LaneId, Role};
+use crate::heap::{GRANULE, LaneId, Role, SplitHeap};
 use crate::layout::Grid;
-use crate::supply::{Attempt, Supply, Wait};
-use crate::sync::{BriefLock, Mutex};
-use crate::waiting::{Queue, Ticket, wake_first};
+use crate::supply::{Answer, Supply};
+use crate::sync::Mutex;
+use crate::waiting::Waiters;
 
 /// Other threads can put memory in flight for ever, so one call waits at most this often more
 /// than once for each stream.
 const EXTRA_WAITS: usize = 16;
+/// While others allocate, the figures cannot tell whether a pressure callback gave anything back.
+/// It is then called this many more times in case it did.
+const CALLS_IN_DOUBT: usize = 16;
 /// Nothing tells the pool when another process frees memory, so a waiting request looks again.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 /// No device is this large, and sums of a few such sizes cannot overflow.
 const LARGEST_BUDGET: u64 = 1 << 60;
 
-/// What the warm path needs, behind its one lock.
-pub(crate) struct Books {
-    pub(crate) heap: Heap,
-    pub(crate) queue: Queue,
-    pub(crate) lost: Option<Error>,
-    /// The peak so far of each open scope, by token.
-    peaks: Vec<Option<u64>>,
-}
-
-impl Books {
-    /// Brings the open scopes up to date.
-    fn settle_peaks(&mut self) {
-        let recent = self.heap.take_recent_peak();
-        self.peaks.iter_mut().flatten().for_each(|peak| *peak = recent.max(*peak));
-    }
-}
-
-/// The standard [`MemoryPool`]: constant time when warm, and failing only when live memory fills
-/// its budget.
+/// The standard [`MemoryPool`]: constant time when warm, with no lock that two streams share.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -55,14 +41,19 @@ impl Books {
 /// }
 /// ```
 pub struct Pool {
-    books: Arc<BriefLock<Books>>,
+    heap: Arc<SplitHeap>,
+    lost: OnceLock<Error>,
+    waiters: Waiters,
     /// Added to a request before it is rounded down to the alignment.
     slack: u64,
     alignment: u64,
     /// The largest block that an empty pool could hold.
     largest_block: u64,
-    supply: Mutex<Supply>,
-    reclaimers: Mutex<Vec<Weak<Reclaimer>>>,
+    /// The largest that the driver could back.
+    largest_backed: u64,
+    /// Apart from the rest, which every stream's warm path reads.
+    supply: Box<Mutex<Supply>>,
+    reliefs: Mutex<Vec<Weak<Relief>>>,
     device: Arc<dyn Device>,
 }
 
@@ -86,16 +77,18 @@ impl Pool {
         let mut stats = PoolStats::default();
         (stats.budget, stats.reserve) = (budget, options.reserve);
         stats.page_size = grid.map(|grid| grid.largest);
-        let heap = Heap::new(grid, stats);
-        let books = Books { heap, queue: Queue::default(), lost: None, peaks: Vec::new() };
-        let books = Arc::new(BriefLock::new(books));
+        let heap = Arc::new(SplitHeap::new(grid, stats));
+        let supply = Supply::new(Arc::clone(&device), Arc::clone(&heap), grid);
         Ok(Self {
-            supply: Mutex::new(Supply::new(Arc::clone(&device), Arc::clone(&books), grid)),
-            books,
+            heap,
+            lost: OnceLock::new(),
+            waiters: Waiters::default(),
             slack: info.padding + alignment - 1,
             alignment,
             largest_block: grid.map_or(budget, |grid| grid.round_down(budget)),
-            reclaimers: Mutex::new(Vec::new()),
+            largest_backed: grid.map_or(info.largest_allocation, |_| u64::MAX),
+            supply: Box::new(Mutex::new(supply)),
+            reliefs: Mutex::new(Vec::new()),
             device,
         })
     }
@@ -110,26 +103,14 @@ impl Pool {
         bytes.max(1).saturating_add(self.slack) & !(self.alignment - 1)
     }
 
-    /// The warm path: a block at hand, unless something else has to be seen to first.
-    #[inline(always)]
-    fn take_warm(&self, size: u64, lane: LaneId) -> Option<Block> {
-        let mut books = self.books.lock();
-        if books.lost.is_some() || books.heap.is_poll_due() {
-            return None;
-        }
-        books.heap.take(size, lane)
-    }
-
     /// A block at hand. A long backlog is reclaimed before a block is chosen, never after.
     fn take(&self, size: u64, lane: LaneId) -> Result<Option<Block>> {
-        if self.books.lock().heap.claim_poll() {
-            self.if_supply_is_free(Supply::poll_backlogs);
+        let guests = self.heap.lane(lane).map(|mut lane| lane.claim_polls()).unwrap_or_default();
+        if !guests.is_empty() {
+            self.if_supply_is_free(|supply| supply.poll_guests_of(lane, &guests));
         }
-        let mut books = self.books.lock();
-        match &books.lost {
-            None => Ok(books.heap.take(size, lane)),
-            Some(lost) => Err(lost.clone()),
-        }
+        let at_hand = || self.heap.take(size, lane).or_else(|| self.heap.lock().take(size, lane));
+        self.unless_lost(|| Ok(at_hand()))
     }
 
     /// Runs `work` in the supply, unless the device is lost.
@@ -149,8 +130,7 @@ impl Pool {
     }
 
     fn unless_lost<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let lost = self.books.lock().lost.clone();
-        lost.map_or_else(work, Err).inspect_err(|error| {
+        self.lost.get().cloned().map_or_else(work, Err).inspect_err(|error| {
             if error.kind() == ErrorKind::DeviceLost {
                 self.device_lost(error);
             }
@@ -158,7 +138,7 @@ impl Pool {
     }
 
     fn check_request(&self, bytes: u64, lane: LaneId) -> Result<()> {
-        self.unless_lost(|| match self.books.lock().heap.role(lane) {
+        self.unless_lost(|| match self.heap.lock().role(lane) {
             Role::Ordinary | Role::Recording => Ok(()),
             Role::Held => {
                 Err(Error::invalid_input("cannot allocate on a finished capture's stream"))
@@ -168,53 +148,52 @@ impl Pool {
         if self.block_size(bytes) > self.largest_block {
             return Err(self.out_of_memory(bytes, None));
         }
+        if self.block_size(bytes) > self.largest_backed {
+            let (asked, most) = (display_size(bytes), display_size(self.largest_backed));
+            let message = format!("asked for {asked}, but one allocation may be at most {most}");
+            return Err(Error::new(ErrorKind::TooLarge, message));
+        }
         Ok(())
     }
 
-    /// Tries once, and again for as long as the reclaimers give memory back.
-    fn attempt(&self, bytes: u64, lane: LaneId) -> Result<Attempt> {
-        loop {
-            let attempt = self.supplied(|supply| supply.serve(self.block_size(bytes), lane))?;
-            if !matches!(attempt, Attempt::Exhausted(_)) || !self.reclaim(bytes) {
-                return Ok(attempt);
+    /// Tries once, and again after each call of a pressure callback, for as long as those help.
+    fn answer(&self, bytes: u64, lane: LaneId) -> Result<Answer> {
+        let serve = || self.supplied(|supply| supply.serve(self.block_size(bytes), lane));
+        let mut cause = match serve()? {
+            Answer::Exhausted(cause) => cause,
+            answer => return Ok(answer),
+        };
+        let reliefs = self.reliefs.lock().clone();
+        for relief in &reliefs {
+            let mut doubts = 0;
+            while let Some(relief) = relief.upgrade() {
+                let before = self.heap.lock().stats();
+                let silence = relief(bytes).err();
+                let after = self.heap.lock().stats();
+                match serve()? {
+                    Answer::Exhausted(_) => {}
+                    answer => return Ok(answer),
+                }
+                let has_helped = after.live < before.live;
+                let is_in_doubt = silence.is_none() && after.allocations > before.allocations;
+                doubts += usize::from(!has_helped);
+                if !(has_helped || is_in_doubt && doubts <= CALLS_IN_DOUBT) {
+                    cause = silence.or(cause);
+                    break;
+                }
             }
         }
+        Ok(Answer::Exhausted(cause))
     }
 
-    /// Calls reclaimers until one frees a block, and returns whether one did.
-    fn reclaim(&self, bytes: u64) -> bool {
-        thread_local!(static IS_RECLAIMING: Cell<bool> = const { Cell::new(false) });
-        struct Reclaiming;
-        impl Drop for Reclaiming {
-            fn drop(&mut self) {
-                IS_RECLAIMING.set(false);
-            }
-        }
-
-        let reclaimers = self.reclaimers.lock().clone();
-        // A reclaimer that allocates must not be asked to make room for itself.
-        if reclaimers.is_empty() || IS_RECLAIMING.replace(true) {
-            return false;
-        }
-        let _reclaiming = Reclaiming;
-        reclaimers.iter().filter_map(Weak::upgrade).any(|reclaimer| {
-            let live = self.stats().live;
-            reclaimer(bytes);
-            self.stats().live < live
-        })
-    }
-
-    fn block_on(&self, wait: &Wait) -> Result<()> {
-        self.books.lock().heap.stats.blocking_waits += 1;
-        self.after(wait, wait.seal.wait())
-    }
-
-    fn after(&self, wait: &Wait, outcome: Result<()>) -> Result<()> {
-        self.supplied(|supply| outcome.map(|()| supply.complete(wait.lane, wait.seal.epoch)))
+    fn block_on(&self, mark: Option<Mark>) -> Result<()> {
+        let Some(mark) = mark else { return Ok(()) };
+        self.heap.lock().tally().blocking_waits += 1;
+        self.unless_lost(|| mark.wait())
     }
 
     fn most_waits(&self) -> usize {
-        self.books.lock().heap.streams().count() + EXTRA_WAITS
+        self.heap.lock().streams().count() + EXTRA_WAITS
     }
 
     #[cold]
@@ -224,28 +203,28 @@ impl Pool {
         }
         self.check_request(bytes, lane)?;
         for _ in 0..self.most_waits() {
-            match self.attempt(bytes, lane)? {
-                Attempt::Served(block) => return Ok(block),
-                Attempt::Wait(wait) => self.block_on(&wait)?,
-                Attempt::Exhausted(refusal) => return Err(self.out_of_memory(bytes, refusal)),
+            match self.answer(bytes, lane)? {
+                Answer::Served(block) => return Ok(block),
+                Answer::Wait(mark) => self.block_on(mark)?,
+                Answer::Exhausted(refusal) => return Err(self.out_of_memory(bytes, refusal)),
             }
         }
         Err(self.out_of_memory(bytes, None))
     }
 
-    /// Records the events that a release has made due, and wakes the first request that waits.
+    /// Records the marks that a release has made due, and wakes the first request that waits.
     #[cold]
-    fn announce_release(&self, used_on: &[StreamId]) {
-        for lane in used_on.iter().map(|&stream| LaneId::from(stream)) {
-            if self.books.lock().heap.wants_event(lane) {
-                self.if_supply_is_free(|supply| supply.seal_early(lane));
-            }
+    fn announce_release(&self, block: Block, wants_mark: bool) {
+        if wants_mark {
+            self.if_supply_is_free(|supply| supply.mark_guests_of(LaneId::of(block)));
         }
-        wake_first(self.books.lock());
+        if self.waiters.is_anyone() {
+            self.waiters.wake_first();
+        }
     }
 
     fn out_of_memory(&self, bytes: u64, refusal: Option<Error>) -> Error {
-        self.books.lock().heap.stats.failures += 1;
+        self.heap.lock().tally().failures += 1;
         let stats = self.stats();
         let used =
             self.device.memory().map_or(0, |memory| memory.total.saturating_sub(memory.free));
@@ -259,7 +238,7 @@ impl Pool {
 }
 
 // SAFETY: the heap hands out disjoint, mapped, aligned and padded spans. One goes to another
-// stream, or back to the driver, only after the epochs stamped on it have completed or that stream
+// stream, or back to the driver, only after the points stamped on it are reached or that stream
 // has been made to wait for them. Dropping the supply waits for every stream.
 #[async_trait]
 unsafe impl MemoryPool for Pool {
@@ -267,8 +246,8 @@ unsafe impl MemoryPool for Pool {
         &self.device
     }
 
-    unsafe fn attach(&self, stream: RawStream, sharing: Sharing) -> Result<StreamId> {
-        self.supplied(|supply| supply.attach(stream, sharing)).map(StreamId::from)
+    unsafe fn attach(&self, timeline: Arc<Timeline>, sharing: Sharing) -> Result<StreamId> {
+        self.supplied(|supply| supply.attach(timeline, sharing)).map(StreamId::from)
     }
 
     unsafe fn detach(&self, stream: StreamId) {
@@ -279,7 +258,8 @@ unsafe impl MemoryPool for Pool {
     }
 
     fn try_alloc(&self, bytes: u64, on: StreamId) -> Result<Block> {
-        match self.take_warm(self.block_size(bytes), on.into()) {
+        let is_lost = self.lost.get().is_some();
+        match if is_lost { None } else { self.heap.take(self.block_size(bytes), on.into()) } {
             Some(block) => Ok(block),
             None => self.alloc_cold(bytes, on.into()),
         }
@@ -287,28 +267,33 @@ unsafe impl MemoryPool for Pool {
 
     async fn alloc(&self, bytes: u64, on: StreamId, until: Instant) -> Result<Block> {
         let lane = on.into();
-        let nobody_waits = self.books.lock().queue.is_empty();
-        if nobody_waits && let Some(block) = self.take(self.block_size(bytes), lane)? {
+        if !self.waiters.is_anyone()
+            && let Some(block) = self.take(self.block_size(bytes), lane)?
+        {
             return Ok(block);
         }
         self.check_request(bytes, lane)?;
-        let ticket = Ticket::take(&self.books);
+        let (ticket, mut is_first_wait) = (self.waiters.join(), true);
         loop {
-            let woken = ticket.listen();
-            let attempt = ticket.is_first().then(|| self.attempt(bytes, lane)).transpose()?;
+            let (is_first, woken) = ticket.listen();
+            let answer = is_first.then(|| self.answer(bytes, lane)).transpose()?;
             let left = until.saturating_duration_since(Instant::now());
-            let (wait, refusal, patience) = match attempt {
-                Some(Attempt::Served(block)) => return Ok(block),
-                Some(Attempt::Wait(wait)) => (Some(wait), None, left),
-                Some(Attempt::Exhausted(refusal)) => (None, refusal, left.min(RETRY_INTERVAL)),
+            let (mark, refusal, patience) = match answer {
+                Some(Answer::Served(block)) => return Ok(block),
+                Some(Answer::Wait(None)) => (None, None, Duration::ZERO),
+                Some(Answer::Wait(mark)) => (mark, None, left),
+                Some(Answer::Exhausted(refusal)) => (None, refusal, left.min(RETRY_INTERVAL)),
                 None => (None, None, left),
             };
             if left.is_zero() {
                 return Err(self.out_of_memory(bytes, refusal));
             }
             let device_progress = async {
-                match &wait {
-                    Some(wait) => self.after(wait, wait.seal.completed().await),
+                match &mark {
+                    Some(mark) => {
+                        let outcome = mark.completed().await;
+                        self.unless_lost(|| outcome)
+                    }
                     None => std::future::pending().await,
                 }
             };
@@ -316,17 +301,18 @@ unsafe impl MemoryPool for Pool {
                 woken.or(Delay::new(patience)).await;
                 Ok(())
             };
+            // A timer may fire before its first poll, so the clock would decide whether this waits.
+            if std::mem::take(&mut is_first_wait) {
+                futures_lite::future::yield_now().await;
+            }
             device_progress.or(anything_else).await?;
         }
     }
 
     unsafe fn release(&self, block: Block, used_on: &[StreamId]) {
-        let mut books = self.books.lock();
-        let wants_event = books.heap.release(block, used_on);
-        let is_awaited = !books.queue.is_empty();
-        drop(books);
-        if wants_event || is_awaited {
-            self.announce_release(used_on);
+        let wants_mark = self.heap.release(block, used_on);
+        if wants_mark || self.waiters.is_anyone() {
+            self.announce_release(block, wants_mark);
         }
     }
 
@@ -336,49 +322,46 @@ unsafe impl MemoryPool for Pool {
             let (released, wait) = self.supplied(|supply| supply.trim(keep))?;
             total += released;
             let Some(wait) = wait else { break };
-            self.block_on(&wait)?;
+            self.block_on(wait)?;
         }
         Ok(total)
     }
 
     fn stats(&self) -> PoolStats {
-        self.books.lock().heap.stats()
-    }
-
-    fn checkpoint(&self, stream: StreamId) {
-        self.if_supply_is_free(|supply| supply.seal_early(stream.into()));
+        let supply = self.supply.try_lock();
+        let mut heap = self.heap.lock();
+        if supply.is_some() {
+            heap.read_clocks();
+        }
+        heap.stats()
     }
 
     fn device_lost(&self, error: &Error) {
-        let mut books = self.books.lock();
-        books.lost.get_or_insert_with(|| error.clone());
-        wake_first(books);
+        self.lost.get_or_init(|| error.clone());
+        self.waiters.wake_first();
     }
 
-    fn add_reclaimer(&self, reclaimer: Weak<Reclaimer>) {
-        let mut reclaimers = self.reclaimers.lock();
-        reclaimers.retain(|reclaimer| reclaimer.strong_count() > 0);
-        reclaimers.push(reclaimer);
+    fn add_relief(&self, relief: Weak<Relief>) {
+        let mut reliefs = self.reliefs.lock();
+        reliefs.retain(|relief| relief.strong_count() > 0);
+        reliefs.push(relief);
     }
 
     fn begin_peak(&self) -> u64 {
-        let mut books = self.books.lock();
-        books.settle_peaks();
-        let token = books.peaks.iter().position(Option::is_none).unwrap_or_else(|| {
-            books.peaks.push(None);
-            books.peaks.len() - 1
-        });
-        books.peaks[token] = Some(0);
-        token as u64
+        self.heap.lock().begin_peak()
     }
 
     fn end_peak(&self, token: u64) -> Option<u64> {
-        let mut books = self.books.lock();
-        books.settle_peaks();
-        books.peaks.get_mut(token as usize)?.take()
+        self.heap.lock().end_peak(token)
     }
 
     unsafe fn set_capture_phase(&self, stream: StreamId, phase: CapturePhase) -> Result<()> {
-        self.supplied(|supply| supply.set_capture_phase(stream.into(), phase))
+        let set = |supply: &mut Supply| supply.set_capture_phase(stream.into(), phase);
+        // A capture that has begun is followed to its end, since the device may not really be lost.
+        if phase == CapturePhase::Recording {
+            self.supplied(set)
+        } else {
+            set(&mut self.supply.lock())
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Raw graph capture.
 
 use crate::check::{Check, KIB, MIB, all_bytes, on_new_thread, same_bytes};
-use crate::rig::Rig;
+use crate::rig::{Rig, free_memory};
 
 cases![
     captured_work_waits_for_a_launch,
@@ -63,7 +63,7 @@ fn memory_can_be_allocated_meanwhile(rig: &Rig) -> Check {
     let device = rig.raw()?;
     let (target, queue) = (device.span_of(KIB, 0)?, device.queue()?);
     let graph = queue.capture(|| {
-        device.memory()?;
+        free_memory(device.spy())?;
         let scratch = device.span(4 * MIB)?.part(0, KIB);
         queue.fill(scratch, 4)?;
         Ok(queue.copy(scratch, target)?)

@@ -4,7 +4,7 @@ use gpu_core::ErrorKind::{InvalidInput, OutOfMemory, Unsupported};
 use gpu_core::{Buffer, Error, Graph, Repeatable, Result, Stream};
 
 use super::reuse::{MOST, expect_stamp, stamp};
-use crate::check::{Check, KIB, MIB, Stop, all_bytes, catching, ensure, refused};
+use crate::check::{Check, KIB, MIB, Stop, all_bytes, catching, ensure, on_new_thread, refused};
 use crate::rig::{Gpu, Rig, exhaust, filled};
 use crate::spy::Call;
 
@@ -16,6 +16,7 @@ cases![
     scratch_memory_is_kept_from_everyone_else,
     scratch_memory_survives_a_trim,
     scratch_memory_is_reused_within_a_capture,
+    a_buffer_on_former_scratch_is_ordered_against_launches,
     a_dropped_graphs_memory_is_reused_only_in_order,
     a_failure_while_dropping_a_graph_loses_no_memory,
     an_output_outlives_its_graph,
@@ -23,7 +24,10 @@ cases![
     waiting_is_refused_during_a_capture,
     an_abandoned_capture_leaves_nothing_behind,
     a_graph_of_another_context_is_refused,
+    a_launch_inside_a_submission_is_refused,
+    a_launch_does_not_wait_for_an_unrelated_submission,
     repeatable_work_runs_with_or_without_graphs,
+    repeatable_work_follows_its_arguments,
 ];
 
 /// Captures a copy of `input` to a new buffer, by way of `scratch_bytes` of scratch memory.
@@ -124,6 +128,21 @@ fn scratch_memory_is_reused_within_a_capture(rig: &Rig) -> Check {
     expect_stamp(&stream, &last, 2)
 }
 
+/// The graph never names the buffer, but writes its memory.
+fn a_buffer_on_former_scratch_is_ordered_against_launches(rig: &Rig) -> Check {
+    let gpu = rig.gpu()?.with_graphs()?;
+    let (mut graph, mut heir) = gpu.capture(|stream| {
+        stream.fill(&mut stream.alloc::<u8>(KIB)?, 1)?;
+        stream.alloc::<u8>(KIB)
+    })?;
+    let (launcher, other) = (gpu.held_stream()?, gpu.stream()?);
+    graph.launch(&launcher)?;
+    other.fill(&mut heir, 2)?;
+    other.synchronize()?;
+    launcher.synchronize()?;
+    all_bytes(&other.read(&heir)?, 2)
+}
+
 fn a_dropped_graphs_memory_is_reused_only_in_order(rig: &Rig) -> Check {
     let gpu = rig.gpu()?.with_graphs()?;
     let (mut graph, ()) = gpu.capture(|stream| stamp(stream, &mut stream.alloc(MOST)?, 1))?;
@@ -141,7 +160,7 @@ fn a_failure_while_dropping_a_graph_loses_no_memory(rig: &Rig) -> Check {
     let gpu = rig.gpu()?.with_graphs()?;
     let (mut graph, ()) = gpu.capture(|stream| stamp(stream, &mut stream.alloc(MOST)?, 1))?;
     graph.launch(&gpu.held_stream()?)?;
-    gpu.spy()?.fail_once(Call::Record, 0);
+    gpu.spy()?.fail_once(Call::QueueWait, 0);
     drop(graph);
     gpu.spy()?.repair();
     gpu.trim(0)?;
@@ -218,13 +237,57 @@ fn a_graph_of_another_context_is_refused(rig: &Rig) -> Check {
     refused(graph.launch(&foreign.stream()?), &[InvalidInput]).map(drop)
 }
 
+/// Refused alike whether the gate is open or closed.
+fn a_launch_inside_a_submission_is_refused(rig: &Rig) -> Check {
+    let gpu = rig.gpu()?;
+    let stream = gpu.stream()?;
+    let graph = gpu.capture(|_| Result::<()>::Ok(())).ok();
+    let _submission = stream.submission();
+    refused(Repeatable::new().replay(&stream, (), |_, ()| Ok(())), &[InvalidInput])?;
+    graph
+        .map_or(Ok(()), |(mut graph, ())| refused(graph.launch(&stream), &[InvalidInput]).map(drop))
+}
+
+fn a_launch_does_not_wait_for_an_unrelated_submission(rig: &Rig) -> Check {
+    let gpu = rig.gpu()?.with_graphs()?;
+    let (launcher, other) = (gpu.stream()?, gpu.stream()?);
+    let (input, mut unrelated) = (filled(&other, KIB, 1)?, other.alloc::<u8>(KIB)?);
+    let (mut graph, output) = relay(&gpu, &input, KIB)?;
+    let submission = other.submission();
+    submission.read(&input)?;
+    submission.write(&mut unrelated)?;
+    on_new_thread(|| Ok(graph.launch(&launcher)?))?;
+    all_bytes(&launcher.read(&output)?, 1)
+}
+
+fn repeatable_work_follows_its_arguments(rig: &Rig) -> Check {
+    let gpu = rig.gpu()?;
+    let (stream, mut work) = (gpu.stream()?, Repeatable::new());
+    let mut buffers = [stream.alloc::<u8>(KIB)?, stream.alloc(KIB)?];
+    // Another buffer, the first again, another value, and then buffers that are new each time.
+    for (step, value) in [1, 1, 1, 2, 2, 2, 2, 2, 2].into_iter().enumerate() {
+        let target = &mut buffers[step % 2];
+        if step >= 4 {
+            *target = stream.alloc(KIB)?;
+        }
+        stream.fill(&mut *target, 0)?;
+        let replay = || work.replay(&stream, (&mut *target, value), |on, (to, v)| on.fill(to, v));
+        let ((), calls) = gpu.watch(replay)?;
+        all_bytes(&stream.read(&*target)?, value)?;
+        ensure!(step != 2 || !calls.contains(&Call::BeginCapture), "the same work was recaptured");
+    }
+    let (live, one) = (gpu.stats().live, KIB as u64 + gpu.info().padding + gpu.info().alignment);
+    ensure!(live < 3 * one, "old graphs keep {live} bytes alive");
+    Ok(())
+}
+
 fn repeatable_work_runs_with_or_without_graphs(rig: &Rig) -> Check {
     let gpu = rig.gpu()?;
     let (stream, mut work) = (gpu.stream()?, Repeatable::new());
     let (mut input, mut output) = (stream.alloc::<u8>(KIB)?, stream.alloc(KIB)?);
     for value in 1..=3 {
         stream.fill(&mut input, value)?;
-        work.run(&stream, |stream| stream.copy(&input, &mut output))?;
+        work.replay(&stream, (&input, &mut output), |on, (from, to)| on.copy(from, to))?;
         all_bytes(&stream.read(&output)?, value)?;
     }
     let closed = gpu.info().why_no_graphs();

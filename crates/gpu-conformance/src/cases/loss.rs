@@ -1,6 +1,7 @@
 //! A lost device: every call says so, nothing hangs, and everything can still be dropped.
 
 use futures_lite::future::block_on;
+use gpu_core::Error;
 use gpu_core::ErrorKind::DeviceLost;
 
 use super::pressure::{promptly, queued_waiter, waiter};
@@ -11,6 +12,7 @@ use crate::rig::{Rig, filled};
 cases![
     every_later_call_returns_the_error,
     the_pool_notices_by_itself,
+    a_false_report_frees_nothing_under_running_work,
     a_waiter_is_told,
     a_transfer_in_flight_is_told,
     the_driver_reports_a_loss_for_good,
@@ -53,6 +55,25 @@ fn the_pool_notices_by_itself(rig: &Rig) -> Check {
     gpu.spy()?.lose()?;
     refused(gpu.pool().try_alloc(MOST as u64, stream.id()), &[DeviceLost])?;
     refused(gpu.pool().try_alloc(KIB as u64, stream.id()), &[DeviceLost]).map(drop)
+}
+
+/// Safe code can tell the pool that its device is lost.
+fn a_false_report_frees_nothing_under_running_work(rig: &Rig) -> Check {
+    rig.allow_leaks();
+    for is_heard_by_the_context in [false, true] {
+        let gpu = rig.gpu()?.with_graphs()?;
+        let (mut graph, ()) = gpu.capture(|stream| stream.zeros::<u8>(KIB).map(drop))?;
+        let (stream, spy) = (gpu.held_stream()?, gpu.spy()?.clone());
+        graph.launch(&stream)?;
+        gpu.pool().device_lost(&Error::new(DeviceLost, "said by safe code"));
+        if is_heard_by_the_context {
+            refused(stream.alloc::<u8>(KIB), &[DeviceLost])?;
+        }
+        drop((graph, stream, gpu));
+        let is_spared = !spy.is_holding_work() || spy.bytes_taken() > 0;
+        ensure!(is_spared, "the graph's memory was given back before its launch had run");
+    }
+    Ok(())
 }
 
 fn a_waiter_is_told(rig: &Rig) -> Check {

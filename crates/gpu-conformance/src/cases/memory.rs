@@ -1,7 +1,8 @@
 //! Raw device memory and pinned memory.
 
-use gpu_core::ErrorKind::{HostOutOfMemory, OutOfMemory, TooLarge};
+use gpu_core::ErrorKind::{HostOutOfMemory, OutOfMemory, TooLarge, Unsupported};
 use gpu_core::Result;
+use gpu_core::device::MemoryInfo;
 
 use crate::check::{Check, KIB, MIB, Stop, all_bytes, disjoint, ensure, refused};
 use crate::raw::{Raw, Span};
@@ -13,6 +14,7 @@ cases![
     allocations_are_disjoint,
     allocations_keep_their_own_contents,
     an_allocation_can_pass_four_gibibytes,
+    more_than_the_largest_allocation_is_refused,
     more_than_the_device_has_is_refused,
     sizes_near_the_integer_limit_are_refused,
     a_refusal_leaves_the_device_usable,
@@ -28,9 +30,17 @@ fn spans_of_all_sizes(device: &Raw) -> Result<Vec<Span<'_>>> {
     SIZES.iter().chain(&SIZES).map(|&bytes| device.span(bytes)).collect()
 }
 
+/// Skips the case unless the driver tells how much is free.
+fn reading(device: &Raw) -> Check<MemoryInfo> {
+    match device.memory() {
+        Err(absent) if absent.kind() == Unsupported => Err(Stop::skip(absent.to_string())),
+        memory => Ok(memory?),
+    }
+}
+
 fn the_reading_agrees_with_the_description(rig: &Rig) -> Check {
     let device = rig.raw()?;
-    let (memory, described) = (device.memory()?, device.info().total_memory);
+    let (memory, described) = (reading(&device)?, device.info().total_memory);
     ensure!(memory.free <= memory.total, "more is free than there is: {memory:?}");
     // Drivers keep a little for themselves, and differ on whether it counts.
     let is_close = memory.total.abs_diff(described) <= described / 10;
@@ -64,8 +74,9 @@ fn allocations_keep_their_own_contents(rig: &Rig) -> Check {
 fn an_allocation_can_pass_four_gibibytes(rig: &Rig) -> Check {
     const WRAP: u64 = 1 << 32;
     let device = rig.raw()?;
-    if device.memory()?.free < 3 * WRAP {
-        return Err(Stop::skip("under 12 GiB is free"));
+    let free = device.memory().map_or(device.info().total_memory, |memory| memory.free);
+    if free < 3 * WRAP || device.info().largest_allocation < 2 * WRAP {
+        return Err(Stop::skip("under 12 GiB is free, or an allocation cannot be so large"));
     }
     // Only two small parts are touched: those that a 32-bit offset would confuse.
     let (span, queue) = (device.span(WRAP as usize + MIB)?, device.queue()?);
@@ -74,6 +85,14 @@ fn an_allocation_can_pass_four_gibibytes(rig: &Rig) -> Check {
     queue.fill(high, 2)?;
     all_bytes(&queue.read(low)?, 1)?;
     all_bytes(&queue.read(high)?, 2)
+}
+
+fn more_than_the_largest_allocation_is_refused(rig: &Rig) -> Check {
+    let device = rig.raw()?;
+    let Some(too_much) = device.info().largest_allocation.checked_add(1) else {
+        return Err(Stop::skip("the device states no largest allocation"));
+    };
+    refused(device.span(too_much as usize), &[OutOfMemory, TooLarge]).map(drop)
 }
 
 fn more_than_the_device_has_is_refused(rig: &Rig) -> Check {
@@ -102,7 +121,7 @@ fn a_full_device_recovers(rig: &Rig) -> Check {
     if device.is_shared() {
         return Err(Stop::skip("filling this device would take memory from other programs"));
     }
-    let piece = device.memory()?.free / 8;
+    let piece = reading(&device)?.free / 8;
     let fill_and_empty = || -> Check<usize> {
         let attempts: Vec<_> = (0..10).map(|_| device.allocate(piece)).collect();
         for &address in attempts.iter().flatten() {
@@ -135,10 +154,10 @@ pub(super) fn reading_follows<T>(
     const BYTES: u64 = 32 * MIB as u64;
     let mut readings = [0; 3];
     for _ in 0..if device.is_shared() { 16 } else { 1 } {
-        let (before, taken) = (device.memory()?.free, take(BYTES)?);
-        let during = device.memory()?.free;
+        let (before, taken) = (reading(device)?.free, take(BYTES)?);
+        let during = reading(device)?.free;
         give_back(taken, BYTES)?;
-        readings = [before, during, device.memory()?.free];
+        readings = [before, during, reading(device)?.free];
         if before.min(readings[2]) >= during + BYTES / 2 {
             return Ok(());
         }

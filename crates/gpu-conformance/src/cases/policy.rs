@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpu_batch::{Adaptive, Batches, Lane};
 use gpu_core::classify::Class;
-use gpu_core::policy::{Action, BatchShape, Items, Outcome};
+use gpu_core::policy::{BatchShape, Items, Outcome};
 use gpu_core::{BatchPolicy, Error, Result};
 
 use crate::check::{Check, KIB, MIB, Stop, ensure};
@@ -23,21 +23,15 @@ cases![
 
 fn policy(rig: &Rig) -> Check<Box<dyn BatchPolicy>> {
     let device = rig.raw()?;
-    let info = device.info();
-    let standard = || if info.shares_host_memory { Adaptive::for_host() } else { Adaptive::new() };
-    Ok(rig.backend().policy(info).unwrap_or_else(|| Box::new(standard())))
+    Ok(rig.backend().policy(device.info()).unwrap_or_else(|| Box::new(Adaptive::new())))
 }
 
 /// Follows the policy for `steps` decisions where at most `limit` items fit, and lists the sizes
-/// that it tried. It stops early if the policy gives up.
+/// that it tried.
 fn sizes_tried(rig: &Rig, limit: usize, steps: usize) -> Check<Vec<usize>> {
     let (mut policy, lengths, mut sizes) = (policy(rig)?, vec![1; 8192], Vec::new());
     for _ in 0..steps {
-        let size = match policy.next(&Items::new(&lengths, 1, None), None).action {
-            Action::Run(size) => size.min(lengths.len()),
-            Action::Wait(_) => continue,
-            _ => break,
-        };
+        let size = policy.next(&Items::new(&lengths, 1, None), None).size.min(lengths.len());
         ensure!(size > 0, "after {sizes:?} it asked for an empty batch");
         // A fixed cost for each call, so that larger batches are always worth having.
         let outcome = Outcome::new(Duration::from_micros(10_000 + size as u64));
@@ -50,7 +44,7 @@ fn sizes_tried(rig: &Rig, limit: usize, steps: usize) -> Check<Vec<usize>> {
 
 fn it_starts_with_no_readings(rig: &Rig) -> Check {
     let decision = policy(rig)?.next(&Items::new(&[1], 1, Some(1)), None);
-    ensure!(matches!(decision.action, Action::Run(1..)), "for one item it said {decision:?}");
+    ensure!(decision.size > 0, "for one item it said {decision:?}");
     ensure!(!decision.reason.is_empty(), "it gave no reason");
     Ok(())
 }

@@ -94,13 +94,13 @@ fn the_warm_path_makes_no_driver_call(rig: &Rig) -> Check {
 fn freed_neighbours_merge(rig: &Rig) -> Check {
     let gpu = rig.gpu()?;
     let stream = gpu.stream()?;
-    drop(stream.alloc::<u8>(BUDGET * 3 / 4)?);
+    drop(stream.alloc::<u8>(BUDGET / 2)?);
     // The first is large, since a pool may decline to split a whole segment for a small block.
-    let sizes = [BUDGET / 2].into_iter().chain([2 * MIB; 7]);
+    let sizes = [BUDGET / 2 - 5 * MIB].into_iter().chain([3 * MIB / 2; 3]);
     let mut parts = sizes.map(|bytes| stream.alloc::<u8>(bytes)).collect::<Result<Vec<_>>>()?;
     fastrand::Rng::with_seed(2).shuffle(&mut parts);
     drop(parts);
-    let (_whole, calls) = gpu.watch(|| stream.alloc::<u8>(BUDGET * 3 / 4))?;
+    let (_whole, calls) = gpu.watch(|| stream.alloc::<u8>(BUDGET / 2))?;
     ensure!(calls.is_empty(), "a block that was split and freed came back with {calls:?}");
     Ok(())
 }
@@ -147,6 +147,7 @@ fn a_peak_scope_sees_only_its_own_time(rig: &Rig) -> Check {
     let (inner, outer) = peaks.ok_or_else(|| Stop::skip("the pool does not measure peaks"))?;
     let is_near = |peak: u64, asked: usize| (asked..2 * asked).contains(&(peak as usize));
     ensure!(is_near(inner, 4 * MIB) && is_near(outer, 16 * MIB), "peaks of {inner} and {outer}");
+    ensure!(gpu.stats().peak_live == outer, "a scope disturbed the figures: {:?}", gpu.stats());
     Ok(())
 }
 

@@ -137,7 +137,9 @@ fn a_dropped_callback_is_not_called(rig: &Rig) -> Check {
     let (_live, shared) = (stream.alloc::<u8>(MOST)?, Arc::clone(&heard));
     let registered = gpu.on_pressure(move |bytes| shared.lock().push(bytes));
     refused(stream.alloc::<u8>(MOST), &[OutOfMemory])?;
+    ensure!(gpu.has_pressure_callbacks(), "the callback is not counted");
     drop(registered);
+    ensure!(!gpu.has_pressure_callbacks(), "the dropped callback is still counted");
     refused(stream.alloc::<u8>(MOST + MIB), &[OutOfMemory])?;
     let mut heard = heard.lock();
     heard.dedup();

@@ -34,7 +34,8 @@ fn use_and_free(blocks: Vec<Buffer>, guest: &Stream) -> Result<()> {
 /// Lets a stream finish without the pool hearing of it.
 fn finish_quietly(gpu: &Gpu, stream: &Stream) -> Result<()> {
     gpu.release();
-    stream.record()?.wait()
+    // SAFETY: the stream is alive, and this device's.
+    unsafe { gpu.device().synchronize(stream.raw()) }
 }
 
 fn count(calls: &[Call], kind: Call) -> usize {

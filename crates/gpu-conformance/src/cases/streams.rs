@@ -16,6 +16,10 @@ cases![
     a_write_follows_a_hundred_readers,
     a_first_use_follows_the_memorys_last_tenant,
     reads_do_not_wait_for_each_other,
+    a_read_waits_for_the_write_alone,
+    a_write_waits_for_the_read_alone,
+    a_raw_address_covers_later_work,
+    events_are_recycled,
     ordering_never_blocks_the_host,
     one_stream_needs_no_events,
     a_raw_address_is_ordered_too,
@@ -99,6 +103,65 @@ fn reads_do_not_wait_for_each_other(rig: &Rig) -> Check {
     let _copy = snapshot(&slow, &buffer)?;
     all_bytes(&gpu.stream()?.read(&buffer)?, 1)?;
     ensure!(gpu.spy()?.is_holding_work(), "one reader waited for another");
+    Ok(())
+}
+
+/// Holds `busy` and gives it unrelated work, which `other` must then finish `work` without.
+fn overtakes(gpu: &Gpu, busy: &Stream, other: &Stream, work: impl FnOnce() -> Check) -> Check {
+    let mut unrelated = busy.alloc::<u8>(KIB)?;
+    gpu.hold(busy)?;
+    busy.fill(&mut unrelated, 0)?;
+    work()?;
+    other.synchronize()?;
+    ensure!(gpu.spy()?.is_holding_work(), "it waited for work that came after the buffer's use");
+    Ok(())
+}
+
+fn a_read_waits_for_the_write_alone(rig: &Rig) -> Check {
+    let gpu = rig.gpu()?;
+    let (writer, reader) = (gpu.stream()?, gpu.stream()?);
+    let (mut buffer, mut copy) = (writer.alloc::<u8>(KIB)?, reader.alloc(KIB)?);
+    writer.fill(&mut buffer, 1)?;
+    overtakes(&gpu, &writer, &reader, || Ok(reader.copy(&buffer, &mut copy)?))?;
+    all_bytes(&reader.read(&copy)?, 1)
+}
+
+fn a_write_waits_for_the_read_alone(rig: &Rig) -> Check {
+    let gpu = rig.gpu()?;
+    let (writer, reader) = (gpu.stream()?, gpu.stream()?);
+    let mut buffer = filled(&writer, KIB, 1)?;
+    let copy = snapshot(&reader, &buffer)?;
+    overtakes(&gpu, &reader, &writer, || Ok(writer.fill(&mut buffer, 2)?))?;
+    all_bytes(&reader.read(&copy)?, 1)
+}
+
+/// The event after the safe fill must not be taken to cover the raw one.
+fn a_raw_address_covers_later_work(rig: &Rig) -> Check {
+    let gpu = rig.gpu()?;
+    let (writer, reader) = (gpu.stream()?, gpu.stream()?);
+    let mut buffer = writer.alloc::<u8>(KIB)?;
+    let address = buffer.address_mut(&writer)?;
+    writer.fill(&mut buffer, 1)?;
+    gpu.hold(&writer)?;
+    // SAFETY: the range is the buffer's, which knows that this stream writes it.
+    unsafe { gpu.device().fill(address, 2, KIB as u64, writer.raw()) }?;
+    all_bytes(&reader.read(&buffer)?, 2)
+}
+
+fn events_are_recycled(rig: &Rig) -> Check {
+    let gpu = rig.gpu()?;
+    let (writer, reader) = (gpu.stream()?, gpu.stream()?);
+    let mut buffer = writer.alloc::<u8>(KIB)?;
+    let mut rounds = |count: usize| {
+        (0..count).try_for_each(|_| {
+            writer.fill(&mut buffer, 1)?;
+            reader.read(&buffer)?;
+            writer.synchronize()
+        })
+    };
+    rounds(4)?;
+    let ((), calls) = gpu.watch(|| rounds(20))?;
+    ensure!(!calls.contains(&Call::CreateEvent), "work that repeats called {calls:?}");
     Ok(())
 }
 
@@ -190,6 +253,8 @@ fn a_failed_wait_stops_the_operation(rig: &Rig) -> Check {
     let gpu = rig.gpu()?;
     for victim in [Call::Record, Call::QueueWait] {
         let ((mut buffer, first), second) = (being_written(&gpu)?, gpu.stream()?);
+        // After a raw address, the event is recorded only when it is needed.
+        buffer.address(&first)?;
         gpu.spy()?.fail_once(victim, 0);
         ensure!(second.fill(&mut buffer, 3).is_err(), "a failed {victim:?} went unreported");
         // The next try must not take the wait for done.

@@ -11,7 +11,7 @@ use crate::check::{
     Check, KIB, all_bytes, disjoint, ensure, eventually, on_new_thread, on_threads,
 };
 use crate::raw::UNWRITTEN;
-use crate::rig::{Rig, extents, filled};
+use crate::rig::{Rig, extents, filled, free_memory};
 
 cases![
     any_call_can_be_a_threads_first,
@@ -40,7 +40,7 @@ fn drop_on_new_thread(value: impl Send) -> Check {
 
 fn any_call_can_be_a_threads_first(rig: &Rig) -> Check {
     let device = rig.raw()?;
-    fresh(|| device.memory())?;
+    fresh(|| free_memory(device.spy()))?;
     let (source, target) = (fresh(|| device.span(KIB))?, device.span(KIB)?);
     let (host, queue) = (fresh(|| device.host(&[UNWRITTEN; KIB]))?, fresh(|| device.queue())?);
     fresh(|| queue.upload(host, source))?;

@@ -178,6 +178,10 @@ unsafe impl Device for Spy {
         self.inner.synchronize(stream)
     }
 
+    unsafe fn is_captured_elsewhere(&self, stream: RawStream) -> Result<bool> {
+        self.inner.is_captured_elsewhere(stream)
+    }
+
     fn create_event(&self) -> Result<RawEvent> {
         self.take(Call::CreateEvent, Resource::Event, 0, |device| Ok(device.create_event()?.0))
             .map(RawEvent)

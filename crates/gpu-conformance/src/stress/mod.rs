@@ -1,7 +1,8 @@
 //! Seeded random work on many streams, under failures and beside a co-tenant.
 
+mod actor;
+mod graph;
 mod tracked;
-mod worker;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -14,10 +15,10 @@ use crate::check::{Check, MIB, ensure, on_threads};
 use crate::rig::{Gpu, Rig};
 use crate::spy::{Call, is_injected};
 use crate::{Outcome, Subject};
+use actor::Actor;
 use tracked::{Ranges, Tracked};
-use worker::Worker;
 
-const WORKERS: usize = 4;
+const ACTORS: usize = 4;
 
 /// How a round of [`stress`] went.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,7 +39,7 @@ pub struct StressReport {
 
 /// Runs one round of `ops` random operations on a new pool, and then checks for leaks.
 ///
-/// The seed decides the pool's options and what each of four workers does. With an even seed they
+/// The seed decides the pool's options and what each of four actors does. With an even seed they
 /// take turns on this thread, so on a deterministic backend the round repeats exactly. With an odd
 /// seed each has a thread.
 pub fn stress(subject: &Subject, seed: u64, ops: u64) -> StressReport {
@@ -73,13 +74,13 @@ struct Tally {
     comparisons: AtomicU64,
 }
 
-/// What the workers share.
+/// What the actors share.
 struct Round<'a> {
     gpu: &'a Gpu,
     tally: &'a Tally,
     is_threaded: bool,
     ranges: Arc<Ranges>,
-    /// Buffers on their way from one worker to another. The pool may ask for them back.
+    /// Buffers on their way from one actor to another. The pool may ask for them back.
     exchange: Arc<Mutex<Vec<Tracked>>>,
     has_failed: AtomicBool,
 }
@@ -96,26 +97,26 @@ impl<'a> Round<'a> {
             let spare = std::mem::take(&mut *exchange.lock());
             drop(spare);
         });
-        let workers = (0..WORKERS).map(|_| Worker::new(self, rng.fork()).map(Mutex::new));
-        let workers = workers.collect::<Check<Vec<_>>>()?;
+        let actors = (0..ACTORS).map(|_| Actor::new(self, rng.fork()).map(Mutex::new));
+        let actors = actors.collect::<Check<Vec<_>>>()?;
 
         let (spy, mut dice) = (self.gpu.spy()?, rng.fork());
         spy.sabotage(move |call| one_failure_in(call).is_some_and(|calls| dice.u32(..calls) == 0));
         let played = if self.is_threaded {
-            let share = |n| (ops + n as u64) / WORKERS as u64;
-            on_threads(WORKERS, |n| self.run(&mut workers[n].lock(), share(n))).map(drop)
+            let share = |n| (ops + n as u64) / ACTORS as u64;
+            on_threads(ACTORS, |n| self.run(&mut actors[n].lock(), share(n))).map(drop)
         } else {
-            (0..ops).try_for_each(|_| self.run(&mut workers[rng.usize(..WORKERS)].lock(), 1))
+            (0..ops).try_for_each(|_| self.run(&mut actors[rng.usize(..ACTORS)].lock(), 1))
         };
         self.tally.faults.store(spy.repair(), Relaxed);
         played?;
-        workers.into_iter().try_for_each(|worker| worker.into_inner().finish())
+        actors.into_iter().try_for_each(|actor| actor.into_inner().finish())
     }
 
-    fn run(&self, worker: &mut Worker, ops: u64) -> Check {
+    fn run(&self, actor: &mut Actor, ops: u64) -> Check {
         (0..ops).take_while(|_| !self.has_failed.load(Relaxed)).try_for_each(|_| {
             self.tally.ops.fetch_add(1, Relaxed);
-            worker.step().inspect_err(|_| self.has_failed.store(true, Relaxed))
+            actor.step().inspect_err(|_| self.has_failed.store(true, Relaxed))
         })
     }
 

@@ -47,13 +47,19 @@ pub(super) enum End {
     Tail,
 }
 
+impl End {
+    pub(super) fn any(rng: &mut fastrand::Rng) -> Self {
+        if rng.bool() { Self::Head } else { Self::Tail }
+    }
+}
+
 /// What a window should hold. `None` was never written, or a write of it failed.
 pub(super) type Expected = Vec<Option<u8>>;
 
 pub(super) struct Tracked {
     _claim: Option<Claim>,
     pub(super) buffer: Buffer,
-    expected: [Expected; 2],
+    pub(super) expected: [Expected; 2],
 }
 
 impl Tracked {
@@ -66,7 +72,7 @@ impl Tracked {
         Ok(Self { _claim: claim, buffer, expected })
     }
 
-    pub(super) fn expected(&mut self, end: End) -> &mut Expected {
+    fn expected(&mut self, end: End) -> &mut Expected {
         &mut self.expected[end as usize]
     }
 

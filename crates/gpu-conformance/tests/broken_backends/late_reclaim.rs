@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use gpu_core::device::RawStream;
 use gpu_core::pool::{Block, PoolStats, Sharing, StreamId};
+use gpu_core::timeline::Timeline;
 use gpu_core::{Device, MemoryPool, Result, async_trait};
 use parking_lot::Mutex;
 
@@ -49,7 +49,7 @@ unsafe impl MemoryPool for LateReclaim {
         &self.device
     }
 
-    unsafe fn attach(&self, _: RawStream, _: Sharing) -> Result<StreamId> {
+    unsafe fn attach(&self, _: Arc<Timeline>, _: Sharing) -> Result<StreamId> {
         Ok(StreamId(0))
     }
 

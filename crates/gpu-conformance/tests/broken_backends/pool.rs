@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use gpu_core::device::RawStream;
 use gpu_core::pool::{Block, PoolOptions, PoolStats, Sharing, StreamId};
+use gpu_core::timeline::Timeline;
 use gpu_core::{Device, MemoryPool, Result, async_trait};
 use gpu_pool::Pool;
 
@@ -31,8 +31,8 @@ unsafe impl MemoryPool for BrokenPool {
         self.pool.device()
     }
 
-    unsafe fn attach(&self, stream: RawStream, sharing: Sharing) -> Result<StreamId> {
-        self.pool.attach(stream, sharing)
+    unsafe fn attach(&self, timeline: Arc<Timeline>, sharing: Sharing) -> Result<StreamId> {
+        self.pool.attach(timeline, sharing)
     }
 
     unsafe fn detach(&self, stream: StreamId) {

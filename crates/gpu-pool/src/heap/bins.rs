@@ -1,6 +1,6 @@
 //! Free spans by size class, with a two-level bitmap to find the next class in use (TLSF).
 
-use super::spans::{SpanId, Spans};
+use super::spans::{Slot, Spans};
 
 /// Each doubling of size has `1 << CLASS_BITS` classes.
 const CLASS_BITS: u32 = 5;
@@ -27,12 +27,12 @@ pub(super) fn class_of(size: u64) -> u16 {
 pub(super) struct Bins {
     words_in_use: u64,
     bins_in_use: [u64; WORDS],
-    heads: [SpanId; BINS],
+    heads: [Slot; BINS],
 }
 
 impl Bins {
     pub(super) fn new() -> Self {
-        Self { words_in_use: 0, bins_in_use: [0; WORDS], heads: [SpanId::NONE; BINS] }
+        Self { words_in_use: 0, bins_in_use: [0; WORDS], heads: [Slot::NONE; BINS] }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -40,12 +40,12 @@ impl Bins {
     }
 
     #[inline]
-    pub(super) fn insert(&mut self, spans: &mut Spans, id: SpanId, bin: u16) {
+    pub(super) fn insert(&mut self, spans: &mut Spans, id: Slot, bin: u16) {
         let at = usize::from(bin) % BINS;
         let next = std::mem::replace(&mut self.heads[at], id);
         let span = &mut spans[id];
-        (span.bin, span.bin_previous, span.bin_next) = (bin, SpanId::NONE, next);
-        if next != SpanId::NONE {
+        (span.bin, span.bin_previous, span.bin_next) = (bin, Slot::NONE, next);
+        if next != Slot::NONE {
             spans[next].bin_previous = id;
             return;
         }
@@ -54,18 +54,18 @@ impl Bins {
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, spans: &mut Spans, id: SpanId) {
+    pub(super) fn remove(&mut self, spans: &mut Spans, id: Slot) {
         let span = &spans[id];
         let (at, previous, next) = (usize::from(span.bin) % BINS, span.bin_previous, span.bin_next);
-        if next != SpanId::NONE {
+        if next != Slot::NONE {
             spans[next].bin_previous = previous;
         }
-        if previous != SpanId::NONE {
+        if previous != Slot::NONE {
             spans[previous].bin_next = next;
             return;
         }
         self.heads[at] = next;
-        if next == SpanId::NONE {
+        if next == Slot::NONE {
             let word = &mut self.bins_in_use[at / 64];
             *word &= !(1 << (at % 64));
             self.words_in_use &= !(u64::from(*word == 0) << (at / 64));
@@ -74,20 +74,20 @@ impl Bins {
 
     /// A span of at least `size` bytes that is nearly the smallest such, in constant time.
     #[inline(always)]
-    pub(super) fn find(&self, spans: &Spans, size: u64) -> Option<SpanId> {
+    pub(super) fn find(&self, spans: &Spans, size: u64) -> Option<Slot> {
         // Rounding up to the next class, as the textbook does, would miss the block just freed.
         let mut bin = usize::from(class_of(size));
         loop {
             match self.best_in(spans, bin, size) {
-                SpanId::NONE => bin = self.first_in_use(bin + 1)?,
+                Slot::NONE => bin = self.first_in_use(bin + 1)?,
                 best => return Some(best),
             }
         }
     }
 
     #[inline(always)]
-    fn best_in(&self, spans: &Spans, bin: usize, size: u64) -> SpanId {
-        let (mut best, mut least) = (SpanId::NONE, (u64::MAX, 0));
+    fn best_in(&self, spans: &Spans, bin: usize, size: u64) -> Slot {
+        let (mut best, mut least) = (Slot::NONE, (u64::MAX, 0));
         for id in self.list(spans, bin).take(LOOKS) {
             let rank = (spans[id].size, spans[id].address);
             if rank.0 >= size && rank < least {
@@ -109,11 +109,11 @@ impl Bins {
     }
 
     #[inline]
-    fn list(&self, spans: &Spans, bin: usize) -> impl Iterator<Item = SpanId> {
+    fn list(&self, spans: &Spans, bin: usize) -> impl Iterator<Item = Slot> {
         let mut next = self.heads[bin % BINS];
         std::iter::from_fn(move || {
             let id = next;
-            (id != SpanId::NONE).then(|| {
+            (id != Slot::NONE).then(|| {
                 next = spans[id].bin_next;
                 id
             })
@@ -121,13 +121,13 @@ impl Bins {
     }
 
     /// The spans in the class of `size` and above, by rising class and with the frontier last.
-    pub(super) fn upward_from(&self, spans: &Spans, size: u64) -> impl Iterator<Item = SpanId> {
+    pub(super) fn upward_from(&self, spans: &Spans, size: u64) -> impl Iterator<Item = Slot> {
         let first = self.first_in_use(class_of(size).into());
         let bins = std::iter::successors(first, |bin| self.first_in_use(bin + 1));
         bins.flat_map(|bin| self.list(spans, bin))
     }
 
-    pub(super) fn all(&self, spans: &Spans) -> impl Iterator<Item = SpanId> {
+    pub(super) fn all(&self, spans: &Spans) -> impl Iterator<Item = Slot> {
         self.upward_from(spans, 0)
     }
 }

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::spans::{SpanId, State};
-use super::{Heap, LaneId};
+use super::spans::Slot;
+use super::{Heap, LaneId, SpanId};
 
 /// A page or segment that is set aside to be taken away.
 pub(crate) struct Victim {
@@ -11,18 +11,17 @@ pub(crate) struct Victim {
     pub(crate) addresses: Range<u64>,
 }
 
-impl Heap {
+impl Heap<'_> {
     /// The addresses within a stretch of one region that the driver can take back: its whole
     /// pages or, without paging, all of it if it is a whole segment.
     fn removable(&self, first: SpanId, last: SpanId) -> Range<u64> {
-        let (first, last) = (&self.spans[first], &self.spans[last]);
-        match self.grid {
+        let (base, first, last) = (self.region_of(first).base, &self[first], &self[last]);
+        match self.grid() {
             Some(grid) => {
-                let base = self.regions[&first.region].base;
                 base + grid.round_up(first.address - base)
                     ..base + grid.round_down(last.end() - base)
             }
-            None if (first.before, last.after) == (SpanId::NONE, SpanId::NONE) => {
+            None if (first.before, last.after) == (Slot::NONE, Slot::NONE) => {
                 first.address..last.end()
             }
             None => 0..0,
@@ -32,11 +31,11 @@ impl Heap {
     /// The whole pages of a span or, without paging, the span if it is a whole segment.
     pub(super) fn pieces(&self, id: SpanId) -> Vec<Range<u64>> {
         let whole = self.removable(id, id);
-        match self.grid {
+        match self.grid() {
             _ if whole.is_empty() => Vec::new(),
             None => vec![whole],
             Some(grid) => {
-                let base = self.regions[&self.spans[id].region].base;
+                let base = self.region_of(id).base;
                 let pages = grid.pages(whole.start - base..whole.end - base);
                 pages.map(|page| base + page.start..base + page.end).collect()
             }
@@ -45,24 +44,22 @@ impl Heap {
 
     /// Makes a free span, which its owner has finished with, nobody's.
     pub(super) fn park(&mut self, id: SpanId) {
-        self.claim(id);
+        self[id.lane].claim(id.slot);
         self.give(id, LaneId::IDLE);
     }
 
     /// Parks all finished memory that could be taken away. Left with its stream, it would merge
     /// with the next free beside it and need another wait.
     pub(crate) fn park_finished(&mut self) {
-        let is_finished = |id: SpanId| {
-            let span = &self.spans[id];
-            span.state == State::Free && span.owner != LaneId::UNMAPPED && self.is_finished(span)
-        };
+        let is_finished =
+            |id: SpanId| self[id].is_free() && id.lane != LaneId::UNMAPPED && self.is_finished(id);
         let all = self.streams().chain([LaneId::IDLE]).flat_map(|lane| self.free_spans(lane));
-        let firsts = all.filter(|&id| is_finished(id) && !is_finished(self.spans[id].before));
+        let firsts = all.filter(|&id| is_finished(id) && !self.before(id).is_some_and(is_finished));
         let mut chosen = Vec::new();
         for first in firsts {
-            let stretch = || self.spans.starting_at(first).take_while(|&id| is_finished(id));
+            let stretch = || self.starting_at(first).take_while(|&id| is_finished(id));
             if stretch().last().is_some_and(|last| !self.removable(first, last).is_empty()) {
-                chosen.extend(stretch().filter(|&id| self.spans[id].owner != LaneId::IDLE));
+                chosen.extend(stretch().filter(|id| id.lane != LaneId::IDLE));
             }
         }
         chosen.into_iter().for_each(|id| self.park(id));
@@ -73,7 +70,7 @@ impl Heap {
         let bytes = |id: SpanId| {
             let whole = self.removable(id, id);
             if spared.start < whole.end && whole.start < spared.end {
-                // A plan begins where a span does, so it spoils this one from the front.
+                // `spared` cannot begin inside this span, so only pieces after it are left.
                 let pieces = self.pieces(id).into_iter().filter(|piece| piece.start >= spared.end);
                 pieces.map(|piece| piece.end - piece.start).sum()
             } else {
@@ -87,7 +84,7 @@ impl Heap {
     /// Small holes go first, as they are the least likely to serve a request where they are.
     pub(crate) fn claim_victims(&mut self, bytes: u64) -> Vec<Victim> {
         let mut parked: Vec<_> = self.free_spans(LaneId::IDLE).collect();
-        parked.sort_by_key(|&id| self.spans[id].size);
+        parked.sort_by_key(|&id| self[id].size);
         let (mut victims, mut found) = (Vec::new(), 0);
         for mut id in parked {
             if found >= bytes {
@@ -99,7 +96,7 @@ impl Heap {
                 }
                 found += addresses.end - addresses.start;
                 let span = self.claim_part(id, addresses.clone());
-                id = self.spans[span].before;
+                id = span.with(self[span].before);
                 victims.push(Victim { span, addresses });
             }
         }
@@ -108,7 +105,7 @@ impl Heap {
 
     /// Notes that a victim's memory is gone.
     pub(crate) fn remove_victim(&mut self, victim: &Victim) {
-        match self.grid {
+        match self.grid() {
             Some(_) => self.give(victim.span, LaneId::UNMAPPED),
             None => self.remove_region(victim.span),
         }
@@ -122,10 +119,10 @@ impl Heap {
     /// Forgets the reservations in which nothing is mapped, and returns where they began.
     pub(crate) fn remove_empty_regions(&mut self) -> Vec<u64> {
         let unmapped = self.free_spans(LaneId::UNMAPPED);
-        let empty: Vec<_> = unmapped.filter(|&id| self.spans[id].fills_its_region()).collect();
-        let remove = |id| {
-            let address = self.spans[id].address;
-            self.claim(id);
+        let empty: Vec<_> = unmapped.filter(|&id| self[id].fills_its_region()).collect();
+        let remove = |id: SpanId| {
+            let address = self[id].address;
+            self[id.lane].claim(id.slot);
             self.remove_region(id);
             address
         };
@@ -133,7 +130,8 @@ impl Heap {
     }
 
     fn remove_region(&mut self, only_span: SpanId) {
-        self.regions.remove(&self.spans[only_span].region);
-        self.spans.remove(only_span);
+        let region = self[only_span].region;
+        self.common.regions.remove(&region);
+        self[only_span.lane].spans.remove(only_span.slot);
     }
 }

@@ -1,45 +1,28 @@
-//! What the heap knows of each stream, and how freed memory becomes safe for the others.
-//!
-//! A stream's history is cut into *epochs*. A free stamps its block with the open epoch, and one
-//! event, recorded when the epoch is closed, then covers all of its frees.
+//! One stream's part of the heap. This file is the warm path: an allocation or a free touches only
+//! its own lane, in constant time and, once the tables have grown, with no host allocation.
 
 use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
 
-use gpu_core::pool::{Sharing, StreamId};
+use gpu_core::pool::{Block, Sharing, StreamId};
+use gpu_core::timeline::{Clock, Point};
+use smallvec::SmallVec;
 
-use super::Heap;
-use super::bins::Bins;
-use super::spans::{SpanId, State};
+use super::bins::{Bins, FRONTIER, class_of};
+use super::spans::{Slot, Span, Spans, State};
+use super::{LaneId, SpanId};
+use crate::layout::Zone;
+use crate::segments::SegmentRule;
 
-/// A stream's place in the heap, or one of the two owners that are not streams.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct LaneId(pub(crate) u32);
-
-impl LaneId {
-    /// Owns memory that no work touches. Frees do not merge into it, so it stays ready to move.
-    pub(super) const IDLE: Self = Self(0);
-    /// Owns addresses with no memory behind them.
-    pub(super) const UNMAPPED: Self = Self(1);
-    pub(super) const FIRST_STREAM: u32 = 2;
-
-    #[inline]
-    pub(crate) fn index(self) -> usize {
-        self.0 as usize
-    }
-}
-
-impl From<StreamId> for LaneId {
-    #[inline]
-    fn from(stream: StreamId) -> Self {
-        Self(stream.0.saturating_add(Self::FIRST_STREAM))
-    }
-}
-
-impl From<LaneId> for StreamId {
-    fn from(lane: LaneId) -> Self {
-        Self(lane.0 - LaneId::FIRST_STREAM)
-    }
-}
+/// Up to this many blocks stay pending without a poll, as long as others are at hand.
+const SHORT_BACKLOG: usize = 512;
+/// A long backlog is polled once in this many allocations.
+const POLL_INTERVAL: u64 = 64;
+/// A backlog asks for a mark once this many bytes wait for one...
+const MARK_BYTES: u64 = 8 << 20;
+/// ...or this many blocks. A later mark would also wait for later work.
+const MARK_BLOCKS: u64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -52,45 +35,257 @@ pub(crate) enum Role {
     Vacant,
 }
 
-pub(super) struct Lane {
-    pub(super) bins: [Bins; 2],
+/// The freed blocks of one lane that another stream, the guest, may still be using.
+pub(super) struct Backlog {
+    pub(super) guest: LaneId,
+    clock: Arc<Clock>,
+    /// With the guest's point at their free, oldest first.
+    pub(super) blocks: VecDeque<(Point, Slot)>,
+    /// How urgently the latest of them ask for a mark.
+    urgency: u64,
+}
+
+pub(crate) struct Lane {
+    id: LaneId,
+    /// `None` with paging.
+    pub(super) segment_rule: Option<SegmentRule>,
     pub(super) role: Role,
+    /// The lane's share of the pool's recent peak, and how much of that is not live. A lane that
+    /// stays within its share cannot make a new peak, so it need not know what the others hold.
+    pub(super) share: u64,
+    pub(super) headroom: u64,
+    pub(super) allocations: u64,
+    /// The count of allocations at which a long backlog is next polled.
+    next_poll: u64,
+    pub(super) pending_blocks: usize,
+    pub(super) pending_bytes: u64,
+    pub(super) clock: Arc<Clock>,
+    /// The point of its latest free.
+    pub(super) stamped: Point,
+    /// Its clock as the supply last read it. It stands still during a miss.
+    pub(super) reached: Point,
     pub(super) sharing: Sharing,
-    pub(super) open: u64,
-    /// The latest epoch that stamped anything.
-    pub(super) stamped: u64,
-    pub(super) completed: u64,
-    /// Other streams' blocks that this one used, with the epoch of their free, oldest first.
-    pub(super) backlog: VecDeque<(u64, SpanId)>,
-    /// How urgently the open epoch's backlog asks for an event.
-    pub(super) urgency: u64,
+    /// No mark can be had for its stream: another library is capturing it, or it went without.
+    pub(super) is_out_of_reach: bool,
+    pub(super) backlogs: Vec<Backlog>,
+    pub(super) spans: Spans,
+    pub(super) bins: [Bins; 2],
 }
 
 impl Lane {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(id: LaneId, segment_rule: Option<SegmentRule>) -> Self {
         Self {
-            bins: [Bins::new(), Bins::new()],
+            id,
+            segment_rule,
             role: Role::Vacant,
-            sharing: Sharing::Shared,
-            open: 1,
+            share: 0,
+            headroom: 0,
+            allocations: 0,
+            next_poll: 0,
+            pending_blocks: 0,
+            pending_bytes: 0,
+            clock: Arc::default(),
             stamped: 0,
-            completed: 0,
-            backlog: VecDeque::new(),
-            urgency: 0,
+            reached: 0,
+            sharing: Sharing::Shared,
+            is_out_of_reach: false,
+            backlogs: Vec::new(),
+            spans: Spans::new(),
+            bins: [Bins::new(), Bins::new()],
         }
     }
 
-    #[inline]
-    pub(super) fn stamp(&mut self) -> u64 {
-        if self.stamped != self.open {
-            self.stamped = self.open;
+    /// Hands out a block that is at hand, unless something else has to be seen to first.
+    #[inline(always)]
+    pub(super) fn take(&mut self, size: u64) -> Option<Block> {
+        if size > self.headroom || self.is_poll_due() {
+            return None;
         }
-        self.open
+        let block = self.cut(size)?;
+        self.count_live(size);
+        Some(block)
+    }
+
+    /// Makes a live block of free memory. The caller counts it.
+    #[inline(always)]
+    pub(super) fn cut(&mut self, size: u64) -> Option<Block> {
+        if !matches!(self.role, Role::Ordinary | Role::Recording) {
+            return None;
+        }
+        let bins = &mut self.bins[Zone::of(size) as usize];
+        let found = bins.find(&self.spans, size)?;
+        let Span { size: available, bin, .. } = self.spans[found];
+        if self.segment_rule.is_some_and(|rule| self.spans[found].is_kept_whole(&rule, size)) {
+            return None;
+        }
+        if available == size {
+            bins.remove(&mut self.spans, found);
+            return Some(self.make_live(found));
+        }
+        let class = class_of(available - size);
+        if bin != FRONTIER && bin != class {
+            bins.remove(&mut self.spans, found);
+            bins.insert(&mut self.spans, found, class);
+        }
+        let front = self.spans.split_front(found, size);
+        Some(self.make_live(front))
+    }
+
+    #[inline(always)]
+    pub(super) fn make_live(&mut self, slot: Slot) -> Block {
+        let span = &mut self.spans[slot];
+        span.state = State::Live;
+        Block::new(span.address, SpanId { lane: self.id, slot }.tag())
+    }
+
+    #[inline(always)]
+    pub(super) fn count_live(&mut self, size: u64) {
+        self.headroom -= size;
+        self.allocations += 1;
     }
 
     #[inline]
-    pub(super) fn allocates(&self) -> bool {
-        matches!(self.role, Role::Ordinary | Role::Recording)
+    pub(super) fn stamp(&mut self) -> Point {
+        self.stamped = self.clock.now();
+        self.stamped
+    }
+
+    /// Takes a block back. Returns whether a stream in `used_on` should now get a mark.
+    #[inline(always)]
+    pub(super) fn release(
+        &mut self,
+        block: Block,
+        used_on: &[StreamId],
+        clock_of: impl Fn(LaneId) -> Arc<Clock>,
+    ) -> bool {
+        let (slot, now) = (SpanId::of(block).slot, self.stamp());
+        let span = &mut self.spans[slot];
+        debug_assert_eq!((span.state, span.address), (State::Live, block.address));
+        span.freed_at = now;
+        self.headroom += span.size;
+        if used_on.is_empty() {
+            self.put_free(slot);
+            return false;
+        }
+        self.put_pending(slot, used_on, clock_of)
+    }
+
+    #[inline(never)]
+    fn put_pending(
+        &mut self,
+        slot: Slot,
+        used_on: &[StreamId],
+        clock_of: impl Fn(LaneId) -> Arc<Clock>,
+    ) -> bool {
+        let span = &mut self.spans[slot];
+        (span.state, span.waits) = (State::Pending, used_on.len() as u32);
+        self.pending_bytes += span.size;
+        self.pending_blocks += 1;
+        let mut wants_mark = false;
+        for guest in used_on.iter().map(|&stream| LaneId::from(stream)) {
+            let at = self.backlogs.iter().position(|backlog| backlog.guest == guest);
+            let at = at.unwrap_or_else(|| {
+                let (clock, blocks) = (clock_of(guest), VecDeque::new());
+                self.backlogs.push(Backlog { guest, clock, blocks, urgency: 0 });
+                self.backlogs.len() - 1
+            });
+            let backlog = &mut self.backlogs[at];
+            backlog.blocks.push_back((backlog.clock.now(), slot));
+            backlog.urgency += span.size.max(MARK_BYTES / MARK_BLOCKS);
+            wants_mark |= backlog.urgency >= MARK_BYTES;
+        }
+        wants_mark
+    }
+
+    /// The guests that should now get a mark, which is the caller's to make.
+    pub(crate) fn claim_marks(&mut self) -> SmallVec<[LaneId; 4]> {
+        let urgent = self.backlogs.iter_mut().filter(|backlog| backlog.urgency >= MARK_BYTES);
+        let claim = |backlog: &mut Backlog| {
+            backlog.urgency = 0;
+            backlog.guest
+        };
+        urgent.map(claim).collect()
+    }
+
+    #[inline]
+    fn is_poll_due(&self) -> bool {
+        self.pending_blocks > SHORT_BACKLOG && self.allocations >= self.next_poll
+    }
+
+    /// The guests to poll, if a long backlog is due for it. That is then the caller's to do.
+    pub(crate) fn claim_polls(&mut self) -> SmallVec<[LaneId; 4]> {
+        if !self.is_poll_due() {
+            return SmallVec::new();
+        }
+        self.next_poll = self.allocations + POLL_INTERVAL;
+        self.backlogs.iter().filter(|b| !b.blocks.is_empty()).map(|b| b.guest).collect()
+    }
+
+    /// Frees the pending blocks whose guests are known to have finished. Only the holder of the
+    /// supply may, since a miss counts on what it has seen to be pending.
+    pub(crate) fn reclaim(&mut self) {
+        for at in 0..self.backlogs.len() {
+            let reached = self.backlogs[at].clock.reached();
+            while let Some((_, slot)) = self.backlogs[at].blocks.pop_front_if(|b| b.0 <= reached) {
+                self.spans[slot].waits -= 1;
+                if self.spans[slot].waits == 0 {
+                    self.end_pending(slot);
+                    self.put_free(slot);
+                }
+            }
+        }
+    }
+
+    pub(super) fn end_pending(&mut self, slot: Slot) {
+        self.pending_blocks -= 1;
+        self.pending_bytes -= self.spans[slot].size;
+        self.spans[slot].state = State::Claimed;
+    }
+
+    /// Frees a span that is in no bin, merging it with free neighbours. Returns the result.
+    #[inline(always)]
+    pub(super) fn put_free(&mut self, mut slot: Slot) -> Slot {
+        let spans = &mut self.spans;
+        let Span { zone, before, after, .. } = spans[slot];
+        let bins = &mut self.bins[zone as usize];
+        if spans[before].is_free() {
+            bins.remove(spans, before);
+            spans.absorb_before(slot);
+        }
+        let mut next = &spans[after];
+        if next.is_free() {
+            spans.absorb_before(after);
+            if spans[after].bin == FRONTIER {
+                return after;
+            }
+            bins.remove(spans, after);
+            (slot, next) = (after, &spans[spans[after].after]);
+        }
+        let is_frontier = next.state == State::Frontier;
+        spans[slot].state = State::Free;
+        let bin = if is_frontier { FRONTIER } else { class_of(spans[slot].size) };
+        bins.insert(spans, slot, bin);
+        slot
+    }
+
+    /// Takes a free span out of its bin.
+    pub(super) fn claim(&mut self, slot: Slot) {
+        self.bins[self.spans[slot].zone as usize].remove(&mut self.spans, slot);
+        self.spans[slot].state = State::Claimed;
+    }
+
+    /// Claims the given addresses of a free span, leaving the rest of it free.
+    pub(super) fn claim_part(&mut self, mut slot: Slot, part: Range<u64>) -> Slot {
+        self.claim(slot);
+        let Span { address, size, .. } = self.spans[slot];
+        let head = part.start > address;
+        let head = head.then(|| self.spans.split_front(slot, part.start - address));
+        let tail = (part.end < address + size).then_some(slot);
+        if tail.is_some() {
+            slot = self.spans.split_front(slot, part.end - part.start);
+        }
+        head.into_iter().chain(tail).for_each(|rest| _ = self.put_free(rest));
+        slot
     }
 
     pub(super) fn is_private(&self) -> bool {
@@ -98,107 +293,6 @@ impl Lane {
     }
 
     pub(super) fn may_be_waited_for(&self) -> bool {
-        self.sharing == Sharing::Shared && !self.is_private()
-    }
-}
-
-impl Heap {
-    pub(crate) fn streams(&self) -> impl Iterator<Item = LaneId> + use<> {
-        (LaneId::FIRST_STREAM..self.lanes.len() as u32).map(LaneId)
-    }
-
-    /// A vacant lane whose work has all completed.
-    pub(crate) fn reusable_lane(&self) -> Option<LaneId> {
-        self.streams().find(|&id| {
-            let lane = &self.lanes[id.index()];
-            lane.role == Role::Vacant && lane.stamped <= lane.completed
-        })
-    }
-
-    /// Makes a lane for a new stream. A reused one comes with its free memory and keeps counting
-    /// its epochs, so that old stamps stay true.
-    pub(crate) fn open_lane(&mut self, sharing: Sharing) -> LaneId {
-        let id = self.reusable_lane().unwrap_or_else(|| {
-            self.lanes.push(Lane::new());
-            LaneId(self.lanes.len() as u32 - 1)
-        });
-        let lane = &mut self.lanes[id.index()];
-        (lane.role, lane.sharing) = (Role::Ordinary, sharing);
-        id
-    }
-
-    pub(crate) fn role(&self, lane: LaneId) -> Role {
-        self.lanes.get(lane.index()).map_or(Role::Vacant, |lane| lane.role)
-    }
-
-    pub(crate) fn set_role(&mut self, lane: LaneId, role: Role) {
-        if role == Role::Recording {
-            // What the lane inherited would be pinned for the life of the graph.
-            self.free_spans(lane).collect::<Vec<_>>().into_iter().for_each(|id| self.park(id));
-        }
-        self.recordings -= usize::from(self.role(lane) == Role::Recording);
-        self.recordings += usize::from(role == Role::Recording);
-        self.lanes[lane.index()].role = role;
-    }
-
-    pub(crate) fn is_capturing(&self) -> bool {
-        self.recordings > 0
-    }
-
-    /// Ends the open epoch, if a stamp is later than the epoch `covered`, and returns it. An event
-    /// recorded afterwards covers it. A graph's lane stays in one epoch until the graph is gone.
-    pub(crate) fn close_epoch(&mut self, id: LaneId, covered: u64) -> Option<u64> {
-        let lane = &mut self.lanes[id.index()];
-        if lane.stamped <= covered.max(lane.completed) || lane.is_private() {
-            return None;
-        }
-        lane.urgency = 0;
-        lane.open += 1;
-        Some(lane.open - 1)
-    }
-
-    /// Notes that an epoch has completed, and frees the blocks that waited only for it.
-    pub(crate) fn complete(&mut self, lane: LaneId, epoch: u64) {
-        let completed = &mut self.lanes[lane.index()].completed;
-        *completed = epoch.max(*completed);
-        while let Some((_, id)) = self.lanes[lane.index()].backlog.pop_front_if(|e| e.0 <= epoch) {
-            self.spans[id].waits -= 1;
-            if self.spans[id].waits == 0 {
-                self.end_pending(id);
-                self.put_free(id);
-            }
-        }
-    }
-
-    pub(super) fn end_pending(&mut self, id: SpanId) {
-        self.pending_blocks -= 1;
-        self.stats.pending -= self.spans[id].size;
-        self.spans[id].state = State::Claimed;
-    }
-
-    /// Whether the completion of this lane's work could free memory for `other`.
-    pub(crate) fn has_memory_in_flight(&self, id: LaneId, other: Option<LaneId>) -> bool {
-        let lane = &self.lanes[id.index()];
-        let has_free_spans = lane.bins.iter().any(|bins| !bins.is_empty());
-        lane.stamped > lane.completed
-            && !lane.is_private()
-            && (!lane.backlog.is_empty() || has_free_spans && Some(id) != other)
-    }
-
-    pub(crate) fn has_backlog(&self, lane: LaneId) -> bool {
-        !self.lanes[lane.index()].backlog.is_empty()
-    }
-
-    /// The lane with the most freed memory in flight, among those that may be waited for.
-    pub(crate) fn lane_to_wait_for(&self) -> Option<LaneId> {
-        let bytes_in_flight = |id: LaneId| {
-            let lane = &self.lanes[id.index()];
-            let free = self.free_spans(id).filter(|&span| self.spans[span].epoch > lane.completed);
-            let backlog = lane.backlog.iter().map(|entry| entry.1);
-            free.chain(backlog).map(|span| self.spans[span].size).sum::<u64>()
-        };
-        let waitable = self.streams().filter(|id| self.lanes[id.index()].may_be_waited_for());
-        let busiest = waitable.map(|id| (bytes_in_flight(id), id)).max();
-        busiest.filter(|&(bytes, _)| bytes > 0).map(|(_, id)| id)
+        self.sharing == Sharing::Shared && !self.is_private() && !self.is_out_of_reach
     }
 }

@@ -1,15 +1,18 @@
-//! The records of address ranges, each linked to its neighbours in its region.
+//! One lane's records of address ranges, each linked to its neighbours in its region.
 
 use std::ops::{Index, IndexMut};
 
-use super::LaneId;
-use crate::layout::{Zone, is_too_small_for_segment};
+use gpu_core::timeline::Point;
 
-/// The position of a span's record.
+use super::SpanId;
+use crate::layout::Zone;
+use crate::segments::SegmentRule;
+
+/// The position of a record in its lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct SpanId(pub(crate) u32);
+pub(super) struct Slot(pub(super) u32);
 
-impl SpanId {
+impl Slot {
     /// The end of any list. It has a record of its own, which is never free and whose links may
     /// be overwritten, so that list operations need no branch for it.
     pub(super) const NONE: Self = Self(0);
@@ -25,6 +28,11 @@ pub(super) enum State {
     Pending,
     /// Set aside by a miss while it calls the driver. It is in no bin, so nothing can merge it.
     Claimed,
+    /// No span, but what stands in this lane for a neighbour that is another lane's. So the warm
+    /// path relinks its neighbours without touching another lane.
+    Edge,
+    /// An edge beyond which the rest of the region is unmapped.
+    Frontier,
 }
 
 /// One record fills one cache line.
@@ -33,13 +41,14 @@ pub(super) enum State {
 pub(super) struct Span {
     pub(super) address: u64,
     pub(super) size: u64,
-    /// The owner's epoch in which it was freed. Its work is finished once that has completed.
-    pub(super) epoch: u64,
-    pub(super) before: SpanId,
-    pub(super) after: SpanId,
-    pub(super) bin_previous: SpanId,
-    pub(super) bin_next: SpanId,
-    pub(super) owner: LaneId,
+    /// Its work is finished once its lane's stream has reached this.
+    pub(super) freed_at: Point,
+    pub(super) before: Slot,
+    pub(super) after: Slot,
+    pub(super) bin_previous: Slot,
+    pub(super) bin_next: Slot,
+    /// For an edge, the other lane's edge that faces it.
+    pub(super) across: SpanId,
     pub(super) region: u32,
     /// How many backlogs list it, while it is pending.
     pub(super) waits: u32,
@@ -54,12 +63,12 @@ impl Span {
         Self {
             address,
             size,
-            epoch: 0,
-            before: SpanId::NONE,
-            after: SpanId::NONE,
-            bin_previous: SpanId::NONE,
-            bin_next: SpanId::NONE,
-            owner: LaneId::IDLE,
+            freed_at: 0,
+            before: Slot::NONE,
+            after: Slot::NONE,
+            bin_previous: Slot::NONE,
+            bin_next: Slot::NONE,
+            across: SpanId::NOWHERE,
             region,
             waits: 0,
             bin: 0,
@@ -73,43 +82,47 @@ impl Span {
     }
 
     #[inline]
-    pub(super) fn is_free_in(&self, lane: LaneId) -> bool {
-        (self.state == State::Free) & (self.owner == lane)
+    pub(super) fn is_free(&self) -> bool {
+        self.state == State::Free
     }
 
-    /// Whether this is an empty segment that is worth more whole than holding `size` bytes.
+    pub(super) fn is_edge(&self) -> bool {
+        matches!(self.state, State::Edge | State::Frontier)
+    }
+
+    /// Whether this is an empty segment that a block of `size` should not pin.
     #[inline]
-    pub(super) fn is_better_kept_whole(&self, size: u64) -> bool {
-        self.fills_its_region() && is_too_small_for_segment(size, self.size)
+    pub(super) fn is_kept_whole(&self, rule: &SegmentRule, size: u64) -> bool {
+        self.fills_its_region() && rule.keeps_whole(self.size, size)
     }
 
     #[inline]
     pub(super) fn fills_its_region(&self) -> bool {
-        self.before == SpanId::NONE && self.after == SpanId::NONE
+        self.before == Slot::NONE && self.after == Slot::NONE
     }
 }
 
 pub(super) struct Spans {
     records: Vec<Span>,
     /// Unused records, linked through `after`.
-    vacant: SpanId,
+    vacant: Slot,
 }
 
 impl Spans {
     pub(super) fn new() -> Self {
-        Self { records: vec![Span::whole(0, 0, 0, Zone::Small)], vacant: SpanId::NONE }
+        Self { records: vec![Span::whole(0, 0, 0, Zone::Small)], vacant: Slot::NONE }
     }
 
-    pub(super) fn add(&mut self, span: Span) -> SpanId {
+    pub(super) fn add(&mut self, span: Span) -> Slot {
         let id = self.take_vacant();
         self[id] = span;
         id
     }
 
     #[inline]
-    fn take_vacant(&mut self) -> SpanId {
+    fn take_vacant(&mut self) -> Slot {
         let id = self.vacant;
-        if id == SpanId::NONE {
+        if id == Slot::NONE {
             return self.append();
         }
         self.vacant = self[id].after;
@@ -117,73 +130,72 @@ impl Spans {
     }
 
     #[cold]
-    fn append(&mut self) -> SpanId {
+    fn append(&mut self) -> Slot {
         self.records.push(self.records[0]);
-        SpanId(self.records.len() as u32 - 1)
+        Slot(self.records.len() as u32 - 1)
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, id: SpanId) {
+    pub(super) fn remove(&mut self, id: Slot) {
         self[id].after = std::mem::replace(&mut self.vacant, id);
     }
 
     /// Moves the first `size` bytes of a span into a new record, which is in no bin.
     #[inline(always)]
-    pub(super) fn split_front(&mut self, id: SpanId, size: u64) -> SpanId {
+    pub(super) fn split_front(&mut self, id: Slot, size: u64) -> Slot {
         let front = self.take_vacant();
         // Through a slice, or the vector's pointer and length are loaded again after each store.
         let records = &mut self.records[..];
         let rest = &mut records[id.0 as usize];
-        let Span { address, epoch, before, owner, region, state, zone, .. } = *rest;
+        let Span { address, freed_at, before, region, state, zone, .. } = *rest;
         (rest.address, rest.size, rest.before) = (address + size, rest.size - size, front);
         // Field by field: a wide load of fields that were just written one by one stalls the CPU.
         let new = &mut records[front.0 as usize];
         (new.address, new.size, new.before, new.after) = (address, size, before, id);
-        (new.epoch, new.owner, new.region, new.state, new.zone) =
-            (epoch, owner, region, state, zone);
+        (new.freed_at, new.region, new.state, new.zone) = (freed_at, region, state, zone);
         records[before.0 as usize].after = front;
         front
     }
 
-    /// Grows a span over the one before it, which is in no bin. The later epoch survives.
+    /// Grows a span over the one before it, which is in no bin. The later stamp survives.
     #[inline]
-    pub(super) fn absorb_before(&mut self, id: SpanId) {
+    pub(super) fn absorb_before(&mut self, id: Slot) {
         let gone = self[id].before;
-        let Span { address, size, epoch, before, .. } = self[gone];
+        let Span { address, size, freed_at, before, .. } = self[gone];
         let span = &mut self[id];
         (span.address, span.before) = (address, before);
         span.size += size;
-        span.epoch = span.epoch.max(epoch);
+        span.freed_at = span.freed_at.max(freed_at);
         self[before].after = id;
         self.remove(gone);
     }
 
-    /// The spans from `first` to the end of its region.
-    pub(super) fn starting_at(&self, first: SpanId) -> impl Iterator<Item = SpanId> {
-        std::iter::successors(Some(first), |&id| Some(self[id].after))
-            .take_while(|&id| id != SpanId::NONE)
+    /// Makes every span count as freed at `point`.
+    pub(super) fn restamp(&mut self, point: Point) {
+        self.records.iter_mut().for_each(|span| span.freed_at = point);
     }
 
     /// Every record in use.
-    pub(super) fn in_use(&self) -> impl Iterator<Item = SpanId> {
+    pub(super) fn in_use(&self) -> impl Iterator<Item = Slot> {
         let mut is_vacant = vec![false; self.records.len()];
-        self.starting_at(self.vacant).for_each(|id| is_vacant[id.0 as usize] = true);
-        (1..self.records.len()).filter(move |&at| !is_vacant[at]).map(|at| SpanId(at as u32))
+        let vacant = std::iter::successors(Some(self.vacant), |&id| Some(self[id].after));
+        vacant.take_while(|&id| id != Slot::NONE).for_each(|id| is_vacant[id.0 as usize] = true);
+        (1..self.records.len()).filter(move |&at| !is_vacant[at]).map(|at| Slot(at as u32))
     }
 }
 
-impl Index<SpanId> for Spans {
+impl Index<Slot> for Spans {
     type Output = Span;
 
     #[inline]
-    fn index(&self, id: SpanId) -> &Span {
+    fn index(&self, id: Slot) -> &Span {
         &self.records[id.0 as usize]
     }
 }
 
-impl IndexMut<SpanId> for Spans {
+impl IndexMut<Slot> for Spans {
     #[inline]
-    fn index_mut(&mut self, id: SpanId) -> &mut Span {
+    fn index_mut(&mut self, id: Slot) -> &mut Span {
         &mut self.records[id.0 as usize]
     }
 }

@@ -1,5 +1,10 @@
 //! Free, reclaim and growth racing on two threads, under seeded schedules.
 
+#![allow(unexpected_cfgs)]
+
+#[cfg(shuttle)]
+mod safe_layer;
+
 use std::sync::Arc;
 
 use gpu_core::pool::PoolOptions;
@@ -49,6 +54,19 @@ impl Rig {
     }
 }
 
+/// Runs `scenario` on a new rig under each schedule, and checks the rig after it.
+fn explore(segments: bool, scenario: impl Fn(&Arc<Rig>) + Copy + Send + Sync + 'static) {
+    let checked = move || {
+        let rig = Arc::new(Rig::new(segments));
+        scenario(&rig);
+        Arc::into_inner(rig).unwrap().check();
+    };
+    let mut config = Config::new();
+    config.stack_size = 1 << 20;
+    Runner::new(RandomScheduler::new_from_seed(1, SCHEDULES), config.clone()).run(checked);
+    Runner::new(PctScheduler::new_from_seed(1, 3, SCHEDULES), config).run(checked);
+}
+
 /// Runs `first` and `second` at once. What `prepare` returns goes to `first`.
 fn race<T: Send + 'static>(
     segments: bool,
@@ -56,18 +74,28 @@ fn race<T: Send + 'static>(
     first: fn(&Rig, T),
     second: fn(&Rig),
 ) {
-    let scenario = move || {
-        let rig = Arc::new(Rig::new(segments));
-        let (shared, prepared) = (Arc::clone(&rig), prepare(&rig));
+    explore(segments, move |rig| {
+        let (shared, prepared) = (Arc::clone(rig), prepare(rig));
         let other = thread::spawn(move || first(&shared, prepared));
-        second(&rig);
+        second(rig);
         other.join().unwrap();
-        Arc::into_inner(rig).unwrap().check();
-    };
-    let mut config = Config::new();
-    config.stack_size = 1 << 20;
-    Runner::new(RandomScheduler::new_from_seed(1, SCHEDULES), config.clone()).run(scenario);
-    Runner::new(PctScheduler::new_from_seed(1, 3, SCHEDULES), config).run(scenario);
+    });
+}
+
+/// A free that finds its lane locked is carried out later, and must still count before a new peak.
+#[test]
+fn peaks_are_exact_while_streams_trade_headroom() {
+    explore(false, |rig| {
+        let (block, shared) = (rig.busy(0, 4 * MIB), Arc::clone(rig));
+        let other = thread::spawn(move || {
+            drop(block);
+            shared.busy(1, 4 * MIB)
+        });
+        let kept = [rig.busy(0, 2 * MIB), other.join().unwrap()];
+        let stats = rig.streams[0].context().stats();
+        assert_eq!((stats.live, stats.peak_live), (6 << 20, 6 << 20));
+        drop(kept);
+    });
 }
 
 #[test]

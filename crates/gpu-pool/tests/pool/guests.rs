@@ -38,7 +38,7 @@ fn a_stream_that_has_yet_to_queue_its_work_is_kept() {
     let rig = rig();
     let (buffer, late) = (rig.streams[0].zeros(BYTES as usize).unwrap(), &rig.streams[1]);
     let submission = late.submission();
-    let address = buffer.address(late).unwrap();
+    let address = submission.read(&buffer).unwrap();
     read_on_many_streams(&rig, &buffer);
     rig.sim.touch(address, BYTES, Access::Read, late.raw()).unwrap();
     drop(submission);

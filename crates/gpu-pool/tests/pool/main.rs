@@ -1,8 +1,11 @@
 //! What only this pool promises. What any pool must do is in gpu-conformance.
 
+mod drivers;
 mod faults;
 mod guests;
 mod model;
+mod pressure;
+mod raw_parts;
 mod warm;
 
 use std::sync::Arc;

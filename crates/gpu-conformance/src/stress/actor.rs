@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use futures_lite::future::block_on;
 use gpu_core::pool::Sharing;
-use gpu_core::{Buffer, Graph, Result, Stream};
+use gpu_core::{Buffer, Result, Stream};
 
 use super::Round;
+use super::graph::RandomGraph;
 use super::tracked::{Claim, End, Sample, Tracked, compare};
 use crate::check::{Check, MIB, PATIENCE, poll_once};
 use crate::raw::Raw;
@@ -19,55 +20,49 @@ const MOST_BUFFERS: usize = 48;
 const MOST_SAMPLES: usize = 24;
 const MOST_IN_EXCHANGE: usize = 16;
 
-type Operation = fn(&mut Worker<'_>) -> Check;
+type Operation = fn(&mut Actor<'_>) -> Check;
 
 /// Each operation, with how often in about a thousand it is chosen.
-const OPERATIONS: [(u32, Operation); 20] = [
-    (270, |worker| worker.allocate()),
-    (230, |worker| worker.free()),
-    (120, |worker| worker.fill()),
-    (120, |worker| worker.copy()),
-    (50, |worker| worker.record_use()),
-    (50, |worker| worker.hand_over()),
-    (40, |worker| worker.sample()),
-    (30, |worker| worker.upload()),
-    (20, |worker| worker.launch()),
-    (10, |worker| worker.hold_stream()),
-    (6, |worker| worker.replace_stream()),
-    (5, |worker| worker.link_streams()),
-    (5, |worker| worker.synchronize()),
-    (3, |worker| worker.allocate_async()),
-    (2, |worker| worker.fill_all()),
-    (2, |worker| worker.wait_async()),
-    (2, |worker| worker.capture()),
-    (2, |worker| worker.move_co_tenant()),
-    (1, |worker| worker.trim()),
-    (1, |worker| worker.round.gpu.verify()),
+const OPERATIONS: [(u32, Operation); 21] = [
+    (270, |actor| actor.allocate()),
+    (230, |actor| actor.free()),
+    (120, |actor| actor.fill()),
+    (120, |actor| actor.copy()),
+    (50, |actor| actor.record_use()),
+    (50, |actor| actor.hand_over()),
+    (40, |actor| actor.sample()),
+    (30, |actor| actor.upload()),
+    (40, |actor| actor.use_graph_buffer()),
+    (20, |actor| actor.launch()),
+    (10, |actor| actor.hold_stream()),
+    (6, |actor| actor.replace_stream()),
+    (5, |actor| actor.capture()),
+    (5, |actor| actor.link_streams()),
+    (5, |actor| actor.synchronize()),
+    (3, |actor| actor.allocate_async()),
+    (2, |actor| actor.fill_all()),
+    (2, |actor| actor.wait_async()),
+    (2, |actor| actor.move_co_tenant()),
+    (1, |actor| actor.trim()),
+    (1, |actor| actor.round.gpu.verify()),
 ];
 
-/// A graph that copies the head of `input` to that of `output`, through scratch memory.
-struct Relay {
-    graph: Graph,
-    input: Tracked,
-    output: Tracked,
-}
-
-pub(super) struct Worker<'a> {
+pub(super) struct Actor<'a> {
     round: &'a Round<'a>,
     rng: Rng,
     streams: Vec<Stream>,
     buffers: Vec<Tracked>,
     samples: VecDeque<Sample>,
-    relay: Option<Relay>,
+    graph: Option<RandomGraph>,
     /// Memory taken from the device behind the pool's back.
     co_tenant: Option<(Claim, Raw)>,
 }
 
-impl<'a> Worker<'a> {
+impl<'a> Actor<'a> {
     pub(super) fn new(round: &'a Round<'a>, rng: Rng) -> Check<Self> {
         let streams = (0..STREAMS).map(|_| round.gpu.stream()).collect::<Result<_>>()?;
-        let (buffers, samples, relay, co_tenant) = Default::default();
-        Ok(Self { round, rng, streams, buffers, samples, relay, co_tenant })
+        let (buffers, samples, graph, co_tenant) = Default::default();
+        Ok(Self { round, rng, streams, buffers, samples, graph, co_tenant })
     }
 
     pub(super) fn step(&mut self) -> Check {
@@ -81,7 +76,7 @@ impl<'a> Worker<'a> {
         unreachable!("the ticket is below the sum of the weights")
     }
 
-    /// Compares everything that the worker still has.
+    /// Compares everything that the actor still has.
     pub(super) fn finish(mut self) -> Check {
         for tracked in std::mem::take(&mut self.buffers) {
             self.take_sample(&tracked, End::Head)?;
@@ -99,7 +94,7 @@ impl<'a> Worker<'a> {
     }
 
     fn any_end(&mut self) -> End {
-        if self.rng.bool() { End::Head } else { End::Tail }
+        End::any(&mut self.rng)
     }
 
     /// Mostly small, with enough large ones to keep the pool near its limit.
@@ -240,36 +235,32 @@ impl<'a> Worker<'a> {
     }
 
     fn capture(&mut self) -> Check {
-        self.relay = None;
-        if self.round.gpu.info().why_no_graphs().is_some() {
-            return Ok(());
-        }
-        let Some(input) = self.take_any_buffer() else { return Ok(()) };
-        let head = input.window(End::Head);
-        let scratch_bytes = head.len() + self.any_size();
-        let captured = self.round.gpu.capture(|stream| {
-            let mut scratch = stream.alloc(scratch_bytes)?;
-            let mut output = stream.alloc(2 * head.len())?;
-            stream.copy(input.buffer.slice(head.clone())?, scratch.slice_mut(head.clone())?)?;
-            stream.copy(scratch.slice(head.clone())?, output.slice_mut(head)?)?;
-            Ok(output)
-        });
-        if let Some((graph, output)) = self.round.tolerate(captured)? {
-            let output = Tracked::new(output, &self.round.ranges)?;
-            self.relay = Some(Relay { graph, input, output });
+        self.graph = None;
+        if self.round.gpu.info().why_no_graphs().is_none() {
+            let given = (0..self.rng.u8(..3)).filter_map(|_| self.take_any_buffer()).collect();
+            self.graph = RandomGraph::capture(self.round, &mut self.rng, given)?;
         }
         Ok(())
     }
 
     fn launch(&mut self) -> Check {
-        let Some(mut relay) = self.relay.take() else { return Ok(()) };
-        let (value, writer, launcher) = (self.rng.u8(..), self.any_stream(), self.any_stream());
-        self.attempt(relay.input.fill(End::Head, value, &writer))?;
-        if self.round.tolerate(relay.graph.launch(&launcher))?.is_some() {
-            relay.output.expected(End::Head).clone_from(relay.input.expected(End::Head));
+        let stream = self.any_stream();
+        let launched = self.graph.as_mut().map_or(Ok(()), |graph| graph.launch(&stream));
+        self.attempt(launched)
+    }
+
+    /// Writes, reads or drops a buffer that the graph also reaches.
+    fn use_graph_buffer(&mut self) -> Check {
+        let Some(mut graph) = self.graph.take() else { return Ok(()) };
+        if let Some(place) = graph.any_buffer(&mut self.rng) {
+            let (end, value, stream) = (self.any_end(), self.rng.u8(..), self.any_stream());
+            match (self.rng.u8(..20), place) {
+                (0..8, Some(tracked)) => self.attempt(tracked.fill(end, value, &stream))?,
+                (8..19, Some(tracked)) => self.take_sample(tracked, end)?,
+                (_, place) => *place = None,
+            }
         }
-        self.take_sample(&relay.output, End::Head)?;
-        self.relay = Some(relay);
+        self.graph = Some(graph);
         Ok(())
     }
 
