@@ -367,6 +367,10 @@ pub const ACL_MODEL_RI_CAPTURE_MODE_GLOBAL: aclmdlRICaptureMode = 0;
 pub const ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL: aclmdlRICaptureMode = 1;
 pub const ACL_MODEL_RI_CAPTURE_MODE_RELAXED: aclmdlRICaptureMode = 2;
 pub type aclmdlRICaptureMode = ::std::os::raw::c_uint;
+pub const ACL_MODEL_RI_CAPTURE_STATUS_NONE: aclmdlRICaptureStatus = 0;
+pub const ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE: aclmdlRICaptureStatus = 1;
+pub const ACL_MODEL_RI_CAPTURE_STATUS_INVALIDATED: aclmdlRICaptureStatus = 2;
+pub type aclmdlRICaptureStatus = ::std::os::raw::c_uint;
 pub struct Acl {
     __library: ::libloading::Library,
     pub aclrtGetSocName:
@@ -529,6 +533,14 @@ pub struct Acl {
         unsafe extern "C" fn(stream: aclrtStream, mode: aclmdlRICaptureMode) -> aclError,
         ::libloading::Error,
     >,
+    pub aclmdlRICaptureGetInfo: Result<
+        unsafe extern "C" fn(
+            stream: aclrtStream,
+            status: *mut aclmdlRICaptureStatus,
+            modelRI: *mut aclmdlRI,
+        ) -> aclError,
+        ::libloading::Error,
+    >,
     pub aclmdlRICaptureEnd: Result<
         unsafe extern "C" fn(stream: aclrtStream, modelRI: *mut aclmdlRI) -> aclError,
         ::libloading::Error,
@@ -600,6 +612,8 @@ impl Acl {
         let aclmdlRIDestroy = unsafe { __library.get(b"aclmdlRIDestroy\0") }.map(|sym| *sym);
         let aclmdlRICaptureBegin =
             unsafe { __library.get(b"aclmdlRICaptureBegin\0") }.map(|sym| *sym);
+        let aclmdlRICaptureGetInfo =
+            unsafe { __library.get(b"aclmdlRICaptureGetInfo\0") }.map(|sym| *sym);
         let aclmdlRICaptureEnd = unsafe { __library.get(b"aclmdlRICaptureEnd\0") }.map(|sym| *sym);
         Ok(Acl {
             __library,
@@ -641,6 +655,7 @@ impl Acl {
             aclmdlRIExecuteAsync,
             aclmdlRIDestroy,
             aclmdlRICaptureBegin,
+            aclmdlRICaptureGetInfo,
             aclmdlRICaptureEnd,
         })
     }
@@ -910,6 +925,18 @@ impl Acl {
         unsafe {
             (self.aclmdlRICaptureBegin.as_ref().expect("Expected function, got error."))(
                 stream, mode,
+            )
+        }
+    }
+    pub unsafe fn aclmdlRICaptureGetInfo(
+        &self,
+        stream: aclrtStream,
+        status: *mut aclmdlRICaptureStatus,
+        modelRI: *mut aclmdlRI,
+    ) -> aclError {
+        unsafe {
+            (self.aclmdlRICaptureGetInfo.as_ref().expect("Expected function, got error."))(
+                stream, status, modelRI,
             )
         }
     }

@@ -1,6 +1,6 @@
 //! Graphs, which ACL calls model run instances. A [`RawGraph`] is the address of a [`Model`].
 
-use ascend_sys::{ACL_MODEL_RI_CAPTURE_MODE_RELAXED, aclmdlRI};
+use ascend_sys::{ACL_MODEL_RI_CAPTURE_MODE_RELAXED, Acl, aclmdlRI};
 use gpu_core::device::{Capture, RawEvent, RawGraph, RawStream};
 use gpu_core::{Device, ErrorKind, Result};
 use gpu_headroom_driver::{log_failure, output};
@@ -36,7 +36,8 @@ unsafe impl Capture for AscendDevice {
     unsafe fn begin(&self, stream: RawStream) -> Result<()> {
         let mode = ACL_MODEL_RI_CAPTURE_MODE_RELAXED;
         // SAFETY: the caller's promise.
-        self.call(|acl| unsafe { acl!(acl.aclmdlRICaptureBegin(stream.0 as _, mode)) })?;
+        let begin = |acl: &Acl| unsafe { acl!(acl.aclmdlRICaptureBegin(stream.0 as _, mode)) };
+        self.captures.begin(stream, || self.call(begin))?;
         self.staging.begin_capture(stream);
         Ok(())
     }
@@ -45,8 +46,8 @@ unsafe impl Capture for AscendDevice {
         let area = self.staging.end_capture(stream);
         // SAFETY: the caller's promise, and nothing that was captured has run.
         unsafe {
-            let end = self.call(|acl| output(|it| acl!(acl.aclmdlRICaptureEnd(stream.0 as _, it))));
-            let handle = match end {
+            let end = |acl: &Acl| output(|it| acl!(acl.aclmdlRICaptureEnd(stream.0 as _, it)));
+            let handle = match self.captures.end(stream, || self.call(end)) {
                 Ok(handle) => handle,
                 Err(error) => {
                     self.free_area(area);

@@ -8,13 +8,18 @@ use gpu_core::device::{
     Capture, DeviceInfo, GraphSupport, MemoryInfo, Paging, RawEvent, RawStream,
 };
 use gpu_core::{Context, Device, Error, ErrorKind, Result};
-use gpu_headroom_driver::{Retirement, device_of, memory_refused, output, pinned};
+use gpu_headroom_driver::{
+    OwnCaptures, Retirement, can_page, device_of, explained, memory_refused, output, pinned,
+};
 
 use crate::VENDOR;
 use crate::context::DefaultContext;
 use crate::probe::{self, ALIGNMENT};
 use crate::runtime::{Runtime, acl};
 use crate::staging::Staging;
+
+/// The most that is filled by way of the host.
+const FILLED_FROM_HOST: u64 = 256 << 10;
 
 /// An open Ascend device. It works in the default context, which it shares with torch_npu and other
 /// libraries.
@@ -24,6 +29,7 @@ pub struct AscendDevice {
     has_paging: bool,
     /// A stream must be idle before it is destroyed.
     retirement: Retirement,
+    pub(crate) captures: OwnCaptures,
     pub(crate) staging: Staging,
 }
 
@@ -33,9 +39,9 @@ impl AscendDevice {
         VENDOR.require_device(index, probe::count(&runtime.acl)?)?;
         let context = DefaultContext::retain(&runtime.acl, index)?;
         let info = probe::describe(runtime, index, probe::memory(&context)?.total);
-        let (retirement, staging) = Default::default();
-        let mut device = Self { context, info, has_paging: false, retirement, staging };
-        device.has_paging = runtime.has_paging && device.can_page();
+        let (retirement, captures, staging) = Default::default();
+        let mut device = Self { context, info, has_paging: false, retirement, captures, staging };
+        device.has_paging = runtime.has_paging && can_page(&device);
         Ok(device)
     }
 
@@ -47,6 +53,32 @@ impl AscendDevice {
     #[inline]
     pub(crate) fn call<T>(&self, call: impl FnOnce(&Acl) -> Result<T>) -> Result<T> {
         self.context.call(call)
+    }
+
+    /// Calls the runtime to learn of queued work.
+    ///
+    /// A failed task's status stays with the context, whatever it is. So one of no known kind means
+    /// a lost device if it comes again, also from calls that have nothing to do with that work.
+    fn ask_after_work<T>(&self, ask: impl Fn(&Acl) -> Result<T>) -> Result<T> {
+        self.call(&ask).map_err(|error| {
+            let is_the_same = |again: Error| again.code() == error.code();
+            let stays = || {
+                self.call(&ask).is_err_and(is_the_same) && self.try_afresh().is_err_and(is_the_same)
+            };
+            if error.kind() != ErrorKind::Other || !stays() {
+                return error;
+            }
+            explained(&error, ErrorKind::DeviceLost, "a failed task has stopped the device")
+        })
+    }
+
+    fn try_afresh(&self) -> Result<()> {
+        // SAFETY: the out-parameter is a local, and the stream is new.
+        self.call(|acl| unsafe {
+            let fresh = output(|stream| acl!(acl.aclrtCreateStream(stream)))?;
+            scopeguard::defer!(self.retirement.retire(RawStream(fresh as u64)));
+            acl!(acl.aclrtSynchronizeStream(fresh))
+        })
     }
 
     /// Destroys the retired streams that are idle. With `may_block`, the busy ones too.
@@ -157,7 +189,17 @@ unsafe impl Device for AscendDevice {
 
     unsafe fn synchronize(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.call(|acl| unsafe { acl!(acl.aclrtSynchronizeStream(stream.0 as _)) })
+        self.ask_after_work(|acl| unsafe { acl!(acl.aclrtSynchronizeStream(stream.0 as _)) })
+    }
+
+    unsafe fn is_captured_elsewhere(&self, stream: RawStream) -> Result<bool> {
+        let mut model = std::ptr::null_mut();
+        // SAFETY: the caller's promise, and the out-parameters are locals.
+        let ask = |acl: &Acl| unsafe {
+            output(|status| acl!(acl.aclmdlRICaptureGetInfo(stream.0 as _, status, &mut model)))
+        };
+        let is_capturing = || Ok(self.call(ask)? != ACL_MODEL_RI_CAPTURE_STATUS_NONE);
+        Ok(self.capture().is_some() && self.captures.is_elsewhere(stream, is_capturing)?)
     }
 
     fn create_event(&self) -> Result<RawEvent> {
@@ -190,7 +232,7 @@ unsafe impl Device for AscendDevice {
     }
 
     unsafe fn poll(&self, event: RawEvent) -> Result<bool> {
-        let state = self.call(|acl| {
+        let state = self.ask_after_work(|acl| {
             // SAFETY: the caller's promise, and the out-parameter is a local.
             output(|state| unsafe { acl!(acl.aclrtQueryEventStatus(event.0 as _, state)) })
         })?;
@@ -199,7 +241,7 @@ unsafe impl Device for AscendDevice {
 
     unsafe fn wait(&self, event: RawEvent) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.call(|acl| unsafe { acl!(acl.aclrtSynchronizeEvent(event.0 as _)) })
+        self.ask_after_work(|acl| unsafe { acl!(acl.aclrtSynchronizeEvent(event.0 as _)) })
     }
 
     unsafe fn queue_wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
@@ -239,12 +281,24 @@ unsafe impl Device for AscendDevice {
         Ok(())
     }
 
+    /// On most chips the runtime fills pinned memory and copies it over the bus. So only the start
+    /// is filled that way, and doubled on the device until it covers the rest.
     unsafe fn fill(&self, address: u64, value: u8, bytes: u64, on: RawStream) -> Result<()> {
-        let (address, bytes, on) = (address as _, bytes as _, on.0 as _);
-        // SAFETY: the caller's promise.
-        self.call(|acl| unsafe {
-            acl!(acl.aclrtMemsetAsync(address, bytes, value.into(), bytes, on))
-        })
+        let (aligned, end) = (address.next_multiple_of(ALIGNMENT), address + bytes);
+        let mut reached = end.min(aligned + FILLED_FROM_HOST);
+        let (start, head) = (address as _, (reached - address) as _);
+        // SAFETY: the caller's promise, and each copy is between aligned parts of the range.
+        unsafe {
+            self.call(|acl| {
+                acl!(acl.aclrtMemsetAsync(start, head, value.into(), head, on.0 as _))
+            })?;
+            while reached < end {
+                let piece = (reached - aligned).min(end - reached);
+                self.copy(reached, aligned, piece, ACL_MEMCPY_DEVICE_TO_DEVICE, on)?;
+                reached += piece;
+            }
+        }
+        Ok(())
     }
 
     fn paging(&self) -> Option<&dyn Paging> {

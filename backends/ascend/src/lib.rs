@@ -26,6 +26,7 @@
 mod capture;
 mod context;
 mod device;
+mod libraries;
 mod operator;
 mod paging;
 mod probe;
@@ -34,15 +35,9 @@ mod staging;
 mod status;
 mod tensor;
 
-use std::sync::Arc;
+use gpu_headroom_driver::{Vendor, VendorBackend};
 
-use gpu_classify::Classifier;
-use gpu_core::device::DeviceInfo;
-use gpu_core::registry::Backend;
-use gpu_core::{Device, ErrorClassifier, Result};
-use gpu_headroom_driver::Vendor;
-
-pub use gpu_headroom_driver::Lender;
+pub use gpu_headroom_driver::{Lender, Loan, LoanMut};
 
 pub use device::AscendDevice;
 pub use operator::{Operator, RawPlan, lend};
@@ -53,28 +48,11 @@ const NAME: &str = "ascend";
 const VENDOR: Vendor =
     Vendor::new(NAME, "the Ascend runtime", ascend_sys::ACL_ERROR_RT_NO_DEVICE as i64);
 
-struct Ascend;
-
-gpu_core::register_backend!(Ascend);
-
-impl Backend for Ascend {
-    fn name(&self) -> &'static str {
-        NAME
-    }
-
-    fn priority(&self) -> Option<i32> {
-        Some(100)
-    }
-
-    fn probe(&self) -> Result<Vec<DeviceInfo>> {
-        probe::devices()
-    }
-
-    fn open(&self, index: usize) -> Result<Arc<dyn Device>> {
-        Ok(Arc::new(AscendDevice::open(index)?))
-    }
-
-    fn classifier(&self) -> Option<Arc<dyn ErrorClassifier>> {
-        Some(Arc::new(Classifier::for_backend(NAME, include_str!("rules.toml"), status::kind_of)))
-    }
-}
+gpu_core::register_backend!(VendorBackend {
+    name: NAME,
+    priority: Some(100),
+    probe: probe::devices,
+    open: AscendDevice::open,
+    kind_of: |status| status::STATUSES.kind_of(status),
+    rules: include_str!("rules.toml"),
+});

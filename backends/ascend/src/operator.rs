@@ -7,27 +7,20 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use gpu_core::{Result, Stream};
-use gpu_headroom_driver::{Lender, Library, log_failure};
+use gpu_headroom_driver::{Lender, LoanMut, log_failure};
 
-use crate::AscendDevice;
 use crate::status::check;
+use crate::{AscendDevice, libraries};
 
 /// Runs `work`, which queues operators or other ACL calls on `stream`.
 ///
-/// The device's context is current meanwhile. The stream may be capturing, but `work` must not
-/// itself capture or launch a [`Graph`](gpu_core::Graph): that would wait for `work` to end.
+/// The device's context is current meanwhile, and the stream may be capturing.
 pub fn lend<R>(stream: &Stream, work: impl FnOnce(&Lender<'_>) -> Result<R>) -> Result<R> {
     AscendDevice::of(stream.context())?.call(|_| work(&Lender::new(stream)))
 }
 
 /// An `aclOpExecutor *`: the plan for one run of an operator.
 pub type RawPlan = *mut c_void;
-
-/// The operators' library. The functions for tensors and plans are in one that it depends on.
-pub(crate) fn library() -> Result<Library> {
-    // SAFETY: the library may be loaded at any time, from any thread.
-    unsafe { Library::open("CANN's operator library", &["libopapi.so"]) }
-}
 
 /// Starting a plan destroys it. Only one that is marked as repeatable can go in another way.
 const DISCARD: [&str; 2] = ["aclSetAclOpExecutorRepeatable", "aclDestroyAclOpExecutor"];
@@ -51,10 +44,11 @@ impl<P: Copy> Operator<P> {
     ///
     /// `P` is the type of a pointer to the function that is `name` followed by `GetWorkspaceSize`.
     pub unsafe fn load(name: &str) -> Result<Self> {
-        let (library, planner) = (library()?, format!("{name}GetWorkspaceSize"));
+        let (library, base) = (libraries::with_operator(name)?, libraries::base()?);
+        let planner = format!("{name}GetWorkspaceSize");
         // SAFETY: the caller's promise, and the others have the same types for every operator.
         unsafe {
-            let [mark, destroy] = DISCARD.map(|name| library.function(name).ok());
+            let [mark, destroy] = DISCARD.map(|name| base.function(name).ok());
             Ok(Self {
                 start: (library.function(name)?, name.to_owned()),
                 plan: (library.function(&planner)?, planner),
@@ -89,7 +83,8 @@ impl<P: Copy> Operator<P> {
         });
         // When this drops, the pool reuses it only behind the operator.
         let mut workspace = if bytes > 0 { Some(lender.scratch(bytes as usize)?) } else { None };
-        let address = workspace.as_mut().map_or(Ok(null_mut()), |it| lender.write(it))?;
+        let mut loan = workspace.as_mut().map(|it| lender.write(it)).transpose()?;
+        let address = loan.as_mut().map_or(null_mut(), LoanMut::as_mut_ptr);
         let planned = scopeguard::ScopeGuard::into_inner(unstarted);
         // SAFETY: the caller's promise, and the workspace is as large as the plan asked.
         check(&self.start.1, unsafe {

@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use ascend_sys::*;
 use gpu_core::device::{Paging, RawPage};
-use gpu_core::{Device, ErrorKind, Result};
+use gpu_core::{Device, Result};
 use gpu_headroom_driver::{memory_refused, output};
 
 use crate::AscendDevice;
@@ -12,20 +12,6 @@ use crate::runtime::acl;
 
 /// The granule of `ACL_HBM_MEM_HUGE`. The call that would say so is newer than the others.
 const HUGE_PAGE: u64 = 2 << 20;
-
-impl AscendDevice {
-    /// Some products have the calls, but refuse them. A device that is merely full still pages.
-    pub(crate) fn can_page(&self) -> bool {
-        // SAFETY: the reservation and the page are new.
-        let tried = unsafe {
-            self.reserve(HUGE_PAGE)
-                .and_then(|address| self.unreserve(address, HUGE_PAGE))
-                .and_then(|()| self.create_page(HUGE_PAGE))
-                .and_then(|page| self.destroy_page(page, HUGE_PAGE))
-        };
-        tried.err().is_none_or(|error| error.kind() == ErrorKind::OutOfMemory)
-    }
-}
 
 // SAFETY: each method is the runtime's call of the same meaning, and the runtime lets copies and
 // kernels cross from one mapping to the next within a reservation.

@@ -18,10 +18,12 @@ const PADDING: u64 = 32;
 
 pub(crate) fn devices() -> Result<Vec<DeviceInfo>> {
     let runtime = Runtime::get()?;
-    let describe = |index| Ok(describe(runtime, index, total_memory(&runtime.acl, index)?));
-    (0..count(&runtime.acl)?)
-        .map(|index| describe(index).map_err(|error| VENDOR.unusable(error)))
-        .collect()
+    let (acl, count) = (&runtime.acl, count(&runtime.acl)?);
+    let describe = |index| {
+        let total = stated_memory(acl, index).map_or_else(|| measured_memory(acl, count), Ok)?;
+        Ok(describe(runtime, index, total))
+    };
+    (0..count).map(|index| describe(index).map_err(|error| VENDOR.unusable(error))).collect()
 }
 
 /// Initialises the runtime and counts its devices, which are at least one.
@@ -38,14 +40,25 @@ pub(crate) fn count(acl: &Acl) -> Result<usize> {
     VENDOR.count(output(|count| unsafe { acl!(acl.aclrtGetDeviceCount(count)) }))
 }
 
-/// Opening a device is slow and takes some of its memory, but an older runtime has no other way.
-fn total_memory(acl: &'static Acl, index: usize) -> Result<u64> {
+/// The size of a device's memory, where the runtime tells it without opening the device.
+fn stated_memory(acl: &Acl, index: usize) -> Option<u64> {
     let which = ACL_DEV_ATTR_TOTAL_GLOBAL_MEM_SIZE;
     // SAFETY: the out-parameter is a local.
-    match output(|bytes| unsafe { acl!(acl.aclrtGetDeviceInfo(index as u32, which, bytes)) }) {
-        Ok(bytes @ 1..) => Ok(bytes as u64),
-        _ => Ok(memory(&DefaultContext::retain(acl, index)?)?.total),
+    let bytes = output(|at| unsafe { acl!(acl.aclrtGetDeviceInfo(index as u32, which, at)) });
+    bytes.ok().filter(|&bytes| bytes > 0).map(|bytes| bytes as u64)
+}
+
+/// Opening a device is slow and takes some of its memory. A machine has one kind of chip, so the
+/// first that opens stands for all, and only once.
+fn measured_memory(acl: &'static Acl, count: usize) -> Result<u64> {
+    static MEASURED: OnceLock<u64> = OnceLock::new();
+    if let Some(&bytes) = MEASURED.get() {
+        return Ok(bytes);
     }
+    let measure = |index| Ok(memory(&DefaultContext::retain(acl, index)?)?.total);
+    let bytes: Result<u64> =
+        (1..count).fold(measure(0), |earlier, index| earlier.or_else(|_| measure(index)));
+    bytes.map(|bytes| *MEASURED.get_or_init(|| bytes))
 }
 
 pub(crate) fn memory(context: &DefaultContext) -> Result<MemoryInfo> {

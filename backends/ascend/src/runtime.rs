@@ -72,7 +72,8 @@ impl Runtime {
             aclrtMapMem aclrtUnmapMem
         );
         let for_capture = first_missing!(acl:
-            aclmdlRICaptureBegin aclmdlRICaptureEnd aclmdlRIExecuteAsync aclmdlRIDestroy
+            aclmdlRICaptureBegin aclmdlRICaptureGetInfo aclmdlRICaptureEnd aclmdlRIExecuteAsync
+            aclmdlRIDestroy
         );
         let (has_paging, has_capture) = (for_paging.is_none(), for_capture.is_none());
         Ok(Self { acl, kind: library.kind(), has_paging, has_capture })

@@ -2,20 +2,22 @@
 
 use ascend_sys::*;
 use gpu_core::{DriverCode, Error, ErrorKind, Result};
+use gpu_headroom_driver::{Statuses, statuses};
 
 use crate::NAME;
 use crate::runtime::{Runtime, text_from};
 
-// From `aclnn/opdev/op_errno.h`, which is not among the headers that the bindings come from.
-const ACLNN_ERR_PARAM_NULLPTR: i32 = 161001;
-const ACLNN_ERR_PARAM_INVALID: i32 = 161002;
-
 /// The statuses that have a name in messages, by what a caller can do about them.
-const KINDS: &[(i64, &str, ErrorKind)] = gpu_headroom_driver::status_table! {
+/// Those with a value here are not in the headers that the bindings come from.
+pub(crate) const STATUSES: Statuses = statuses! {
     OutOfMemory: ACL_ERROR_RT_MEMORY_ALLOCATION, ACL_ERROR_RT_DEVICE_OOM;
     // Huawei lists no sticky errors. These report a failed task, after which our streams stop, or
     // a device, link or memory that has failed.
     DeviceLost:
+        ACL_ERROR_RT_TASK_TIMEOUT,
+        ACL_ERROR_RT_DEVICE_TASK_ABORT,
+        ACL_ERROR_RT_STREAM_ABORT,
+        ACL_ERROR_RT_TS_ERROR,
         ACL_ERROR_RT_LOST_HEARTBEAT,
         ACL_ERROR_RT_MODEL_EXECUTE,
         ACL_ERROR_RT_SYS_DMA,
@@ -38,7 +40,10 @@ const KINDS: &[(i64, &str, ErrorKind)] = gpu_headroom_driver::status_table! {
         ACL_ERROR_RT_HBM_MULTI_BIT_ECC_ERROR,
         ACL_ERROR_RT_SUSPECT_DEVICE_MEM_ERROR,
         ACL_ERROR_RT_LINK_ERROR,
-        ACL_ERROR_RT_SUSPECT_REMOTE_ERROR;
+        ACL_ERROR_RT_SUSPECT_REMOTE_ERROR,
+        ACL_ERROR_RT_L3_PORT_ERROR = 507914,
+        ACL_ERROR_RT_CCU_TIMEOUT = 507915,
+        ACL_ERROR_RT_CCU_EXCEPTION = 507916;
     Unsupported:
         ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
         ACL_ERROR_API_NOT_SUPPORT,
@@ -52,15 +57,11 @@ const KINDS: &[(i64, &str, ErrorKind)] = gpu_headroom_driver::status_table! {
         ACL_ERROR_RT_INVALID_DEVICEID,
         ACL_ERROR_RT_INVALID_HANDLE,
         ACL_ERROR_RT_ADDR_UNALIGNED,
-        ACLNN_ERR_PARAM_NULLPTR,
-        ACLNN_ERR_PARAM_INVALID;
+        ACLNN_ERR_PARAM_NULLPTR = 161001,
+        ACLNN_ERR_PARAM_INVALID = 161002;
     // A smaller batch brings back no stream or event, so these are no lack of memory.
     Other: ACL_ERROR_RT_NO_EVENT_RESOURCE, ACL_ERROR_RT_NO_STREAM_RESOURCE;
 };
-
-pub(crate) fn kind_of(code: i64) -> ErrorKind {
-    KINDS.iter().find(|known| known.0 == code).map_or(ErrorKind::Other, |known| known.2)
-}
 
 /// The error for an `aclError` or `aclnnStatus` that `function` returned to the caller's own code,
 /// so that the retry loop can tell lack of memory from a lost device or a bug.
@@ -69,11 +70,11 @@ pub(crate) fn kind_of(code: i64) -> ErrorKind {
 #[cold]
 pub fn error(function: &str, status: i32) -> Error {
     let code = i64::from(status);
-    let name = KINDS.iter().find(|known| known.0 == code).map(|known| format!(" ({})", known.1));
+    let name = STATUSES.name_of(code).map(|name| format!(" ({name})"));
     let account = take_account().map(|text| format!(": {text}"));
     let [name, account] = [name, account].map(Option::unwrap_or_default);
     let message = format!("{function} failed with error code {status}{name}{account}");
-    Error::new(kind_of(code), message).with_code(DriverCode::new(NAME, code))
+    Error::new(STATUSES.kind_of(code), message).with_code(DriverCode::new(NAME, code))
 }
 
 /// What the runtime has said on this thread since it was last asked. Unread text piles up, and would

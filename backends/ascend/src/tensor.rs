@@ -6,10 +6,10 @@ use std::sync::OnceLock;
 
 use ascend_sys::*;
 use gpu_core::{Error, ErrorKind, Pod, Result, Slice, SliceMut};
-use gpu_headroom_driver::{Lender, log_failure};
+use gpu_headroom_driver::{Lender, Loan, log_failure};
 
 use crate::status::check;
-use crate::{AscendDevice, operator};
+use crate::{AscendDevice, libraries};
 
 /// An `aclTensor *`.
 pub type RawTensor = *mut c_void;
@@ -58,7 +58,7 @@ impl Functions {
         static FUNCTIONS: OnceLock<Result<Functions>> = OnceLock::new();
         // SAFETY: the types are those that Huawei documents.
         let load = || unsafe {
-            let library = operator::library()?;
+            let library = libraries::base()?;
             let create = library.function("aclCreateTensor")?;
             Ok(Self { create, destroy: library.function("aclDestroyTensor")? })
         };
@@ -83,8 +83,7 @@ impl<'a> Tensor<'a> {
         source: impl Into<Slice<'a, T>>,
         shape: &[usize],
     ) -> Result<Self> {
-        let source = source.into();
-        Self::new(lender, source.len(), lender.read(source)?.cast_mut(), shape)
+        Self::new(lender, &lender.read(source)?, shape)
     }
 
     /// Lends `target` to be written. The stream first waits for all its uses.
@@ -95,16 +94,12 @@ impl<'a> Tensor<'a> {
         target: impl Into<SliceMut<'a, T>>,
         shape: &[usize],
     ) -> Result<Self> {
-        let target = target.into();
-        Self::new(lender, target.len(), lender.write(target)?, shape)
+        Self::new(lender, &*lender.write(target)?, shape)
     }
 
-    fn new<T: Element>(
-        lender: &Lender<'_>,
-        len: usize,
-        at: *mut T,
-        shape: &[usize],
-    ) -> Result<Self> {
+    /// The tensor takes over the loan's borrows.
+    fn new<T: Element>(lender: &Lender<'_>, loan: &Loan<'a, T>, shape: &[usize]) -> Result<Self> {
+        let (len, at) = (loan.len(), loan.as_ptr().cast_mut());
         AscendDevice::of(lender.context())?;
         let Some((shape, strides)) = dense_layout(shape, len) else {
             return Err(Error::invalid_input(format!(

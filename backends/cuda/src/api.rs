@@ -5,7 +5,7 @@
 
 #![allow(non_camel_case_types, non_snake_case)]
 
-use std::ffi::{c_char, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
+use std::ffi::{c_char, c_int, c_uchar, c_uint, c_ulonglong, c_void};
 
 use cudarc::driver::sys::{
     CUcontext, CUdevice, CUdeviceptr, CUevent, CUgraph, CUgraphExec, CUmemGenericAllocationHandle,
@@ -24,16 +24,19 @@ type CUmemAllocationHandleType = c_uint;
 type CUmemAllocationType = c_uint;
 type CUmemLocationType = c_uint;
 pub(crate) type CUstreamCaptureMode = c_uint;
+type CUstreamCaptureStatus = c_uint;
 
 pub(crate) const CUDA_ERROR_STUB_LIBRARY: CUresult = 34;
 pub(crate) const CUDA_ERROR_NO_DEVICE: CUresult = 100;
 pub(crate) const CUDA_ERROR_OPERATING_SYSTEM: CUresult = 304;
 pub(crate) const CUDA_ERROR_NOT_READY: CUresult = 600;
+pub(crate) const CUDA_ERROR_STREAM_CAPTURE_IMPLICIT: CUresult = 906;
 
 pub(crate) const CU_DEVICE_ATTRIBUTE_INTEGRATED: c_uint = 18;
 pub(crate) const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_uint = 75;
 pub(crate) const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_uint = 76;
 pub(crate) const CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_uint = 102;
+pub(crate) const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: c_uint = 110;
 pub(crate) const CU_EVENT_DISABLE_TIMING: c_uint = 2;
 pub(crate) const CU_EVENT_WAIT_DEFAULT: c_uint = 0;
 pub(crate) const CU_MEM_ACCESS_FLAGS_PROT_READWRITE: c_uint = 3;
@@ -42,6 +45,7 @@ pub(crate) const CU_MEM_ALLOCATION_TYPE_PINNED: c_uint = 1;
 pub(crate) const CU_MEM_LOCATION_TYPE_DEVICE: c_uint = 1;
 pub(crate) const CU_MEMHOSTALLOC_PORTABLE: c_uint = 1;
 pub(crate) const CU_STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
+pub(crate) const CU_STREAM_CAPTURE_STATUS_NONE: c_uint = 0;
 pub(crate) const CU_STREAM_NON_BLOCKING: c_uint = 1;
 pub(crate) const CU_STREAM_PER_THREAD: usize = 2;
 
@@ -65,7 +69,7 @@ pub(crate) struct CUmemAllocationProp {
     pub(crate) requestedHandleTypes: CUmemAllocationHandleType,
     pub(crate) location: CUmemLocation,
     pub(crate) win32HandleMetaData: *mut c_void,
-    pub(crate) allocFlags: [c_ushort; 4],
+    pub(crate) allocFlags: [c_uchar; 8],
 }
 
 entry_points! {
@@ -82,6 +86,7 @@ entry_points! {
     fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
     fn cuCtxGetCurrent(context: *mut CUcontext);
     fn cuCtxSetCurrent(context: CUcontext);
+    fn cuCtxSynchronize();
 
     fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
     fn cuMemAlloc_v2(address: *mut CUdeviceptr, bytes: usize);
@@ -137,6 +142,7 @@ entry_points! {
 
     fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode);
     fn cuStreamBeginCapture_v2(stream: CUstream, mode: CUstreamCaptureMode);
+    fn cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus);
     fn cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph);
     fn cuGraphInstantiateWithFlags(ready: *mut CUgraphExec, graph: CUgraph, flags: c_ulonglong);
     fn cuGraphDestroy(graph: CUgraph);

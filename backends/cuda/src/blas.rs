@@ -11,6 +11,7 @@ use gpu_core::Result;
 use gpu_headroom_driver::{Library, log_failure};
 use parking_lot::Mutex;
 
+use crate::api::Api;
 use crate::{driver, error};
 
 /// What cudarc calls to hold a handle. It would panic without them, or without the library.
@@ -26,7 +27,7 @@ static LOADED: LazyLock<Result<()>> = LazyLock::new(|| {
     driver::require_symbols(&library, &NEEDED_BY_CUDARC)
 });
 
-/// The handles that no lender holds. Every method, and dropping, needs the context to be current.
+/// The handles that no lender holds. Every method needs the context to be current.
 #[derive(Default)]
 pub(crate) struct IdleHandles(Mutex<Vec<CudaBlas>>);
 
@@ -39,8 +40,13 @@ impl IdleHandles {
             return CudaBlas::new(Arc::clone(stream)).map_err(error);
         };
         // SAFETY: the handle and the stream are in one context.
-        unsafe { blas.set_stream(Arc::clone(stream)) }.map_err(error)?;
-        Ok(blas)
+        match unsafe { blas.set_stream(Arc::clone(stream)) } {
+            Ok(()) => Ok(blas),
+            Err(refusal) => {
+                self.put_back(blas, stream.context());
+                Err(error(refusal))
+            }
+        }
     }
 
     /// Takes a handle off its stream, which it would otherwise keep alive.
@@ -48,9 +54,17 @@ impl IdleHandles {
         // SAFETY: the handle is in this context.
         let reset = unsafe { blas.set_stream(context.default_stream()) }
             .and_then(|()| blas.set_pointer_mode(CUBLAS_POINTER_MODE_HOST));
-        log_failure(
-            "keep a cuBLAS handle",
-            reset.map(|()| self.0.lock().push(blas)).map_err(error),
-        );
+        log_failure("reset a cuBLAS handle", reset.map_err(error));
+        self.0.lock().push(blas);
+    }
+
+    /// Destroys the handles. cudarc panics where that fails, as it does after a fault, so then they
+    /// are left to end with the process, like the context.
+    pub(crate) fn discard_all(&mut self, api: &Api) {
+        let handles = std::mem::take(self.0.get_mut());
+        // SAFETY: the call takes nothing. Destroying a handle would wait in the same way.
+        if !handles.is_empty() && unsafe { api.cuCtxSynchronize() }.is_err() {
+            std::mem::forget(handles);
+        }
     }
 }

@@ -6,7 +6,7 @@ use gpu_core::device::{Capture, RawGraph, RawStream};
 use gpu_headroom_driver::{log_failure, output};
 
 use crate::CudaDevice;
-use crate::api::CU_STREAM_CAPTURE_MODE_RELAXED;
+use crate::api::{Api, CU_STREAM_CAPTURE_MODE_RELAXED};
 use crate::device::cu_stream;
 
 // SAFETY: each method is the driver's call of the same meaning.
@@ -15,13 +15,16 @@ unsafe impl Capture for CudaDevice {
     unsafe fn begin(&self, stream: RawStream) -> Result<()> {
         let mode = CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the caller's promise.
-        self.call(|api| unsafe { api.cuStreamBeginCapture_v2(cu_stream(stream), mode) })
+        let begin = |api: &Api| unsafe { api.cuStreamBeginCapture_v2(cu_stream(stream), mode) };
+        self.captures.begin(stream, || self.call(begin))
     }
 
     unsafe fn end(&self, stream: RawStream) -> Result<RawGraph> {
-        // SAFETY: the caller's promise, and an instantiated graph does not need its template.
+        // SAFETY: the caller's promise, and the out-parameter is a local.
+        let end = |api: &Api| output(|it| unsafe { api.cuStreamEndCapture(cu_stream(stream), it) });
+        let template = self.captures.end(stream, || self.call(end))?;
+        // SAFETY: the template is new, and an instantiated graph does not need it.
         self.call(|api| unsafe {
-            let template = output(|graph| api.cuStreamEndCapture(cu_stream(stream), graph))?;
             let ready = output(|ready| api.cuGraphInstantiateWithFlags(ready, template, 0));
             log_failure("destroy a graph's template", api.cuGraphDestroy(template));
             Ok(RawGraph(ready? as u64))
@@ -30,7 +33,7 @@ unsafe impl Capture for CudaDevice {
 
     unsafe fn launch(&self, graph: RawGraph, on: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.call(|api| unsafe { api.cuGraphLaunch(graph.0 as CUgraphExec, cu_stream(on)) })
+        self.queue(on, |api| unsafe { api.cuGraphLaunch(graph.0 as CUgraphExec, cu_stream(on)) })
     }
 
     unsafe fn destroy(&self, graph: RawGraph) -> Result<()> {

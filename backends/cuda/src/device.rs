@@ -1,26 +1,32 @@
 //! One NVIDIA device: its memory, streams and events.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::{CUevent, CUstream};
 use cudarc::driver::{CudaContext, CudaStream};
 use gpu_core::device::{Capture, DeviceInfo, MemoryInfo, Paging, RawEvent, RawStream};
-use gpu_core::{Context, Device, ErrorKind, Result};
-use gpu_headroom_driver::{device_of, explained, log_failure, memory_refused, output, pinned};
+use gpu_core::{Context, Device, Error, ErrorKind, Result};
+use gpu_headroom_driver::{
+    OwnCaptures, Retirement, can_page, device_of, explained, memory_refused, output, pinned,
+};
+use gpu_limits::Limits;
 use parking_lot::Mutex;
 
 use crate::api::{
     Api, CU_EVENT_DISABLE_TIMING, CU_EVENT_WAIT_DEFAULT, CU_MEMHOSTALLOC_PORTABLE,
-    CU_STREAM_NON_BLOCKING, CUDA_ERROR_NOT_READY, CUDA_ERROR_OPERATING_SYSTEM,
+    CU_STREAM_CAPTURE_STATUS_NONE, CU_STREAM_NON_BLOCKING, CUDA_ERROR_NOT_READY,
+    CUDA_ERROR_OPERATING_SYSTEM, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
 };
 use crate::binding::{Binding, Relaxed};
 use crate::blas::IdleHandles;
 use crate::driver::Driver;
-use crate::lent_streams::LentStreams;
-use crate::{VENDOR, paging, probe};
+use crate::paging::Pages;
+use crate::{VENDOR, probe};
 
 /// An open NVIDIA device. It works in the primary context, which it shares with the CUDA runtime
 /// and the libraries built on that.
@@ -28,9 +34,16 @@ pub struct CudaDevice {
     pub(crate) api: &'static Api,
     context: ManuallyDrop<Arc<CudaContext>>,
     info: DeviceInfo,
-    /// The smallest page, or 0 without virtual memory.
-    pub(crate) granularity: u64,
-    lent: Mutex<LentStreams>,
+    /// The limits of the host, where the device shares its memory.
+    host: Option<Limits>,
+    pub(crate) pages: Pages,
+    /// cudarc's view of each stream that was lent. A cuBLAS handle or a `CudaSlice` keeps a clone,
+    /// and uses it when it drops, so the stream is destroyed only after the last.
+    lent: Mutex<HashMap<RawStream, Weak<CudaStream>>>,
+    retirement: Retirement,
+    /// Whether another library may know any of the streams.
+    shares_streams: AtomicBool,
+    pub(crate) captures: OwnCaptures,
     pub(crate) blas: IdleHandles,
 }
 
@@ -40,16 +53,22 @@ impl CudaDevice {
         let api = &Driver::get()?.api;
         let _binding = Binding::preserve(api)?;
         let context = CudaContext::new(index).map_err(crate::error)?;
-        let granularity = paging::granularity(api, context.cu_device()).unwrap_or(0);
-        let context = ManuallyDrop::new(context);
-        Ok(Self {
+        let mut device = Self {
             api,
-            context,
+            pages: Pages::claimed_by(api, context.cu_device()),
+            context: ManuallyDrop::new(context),
+            host: info.shares_host_memory.then(Limits::find),
             info,
-            granularity,
             lent: Mutex::default(),
+            retirement: Retirement::default(),
+            shares_streams: AtomicBool::new(false),
+            captures: OwnCaptures::default(),
             blas: IdleHandles::default(),
-        })
+        };
+        if !device.paging().is_some_and(can_page) {
+            device.pages = Pages::default();
+        }
+        Ok(device)
     }
 
     /// The device behind `context`. Another backend's is [`ErrorKind::Unsupported`].
@@ -75,6 +94,27 @@ impl CudaDevice {
         call(self.api)
     }
 
+    /// As [`call`](Self::call), for work on `stream`.
+    #[inline]
+    pub(crate) fn queue(&self, on: RawStream, call: impl FnOnce(&Api) -> Result<()>) -> Result<()> {
+        self.refuse_another_librarys_capture(on)?;
+        self.call(call)
+    }
+
+    /// Nothing would keep the memory of that library's graph alive, nor order its launches.
+    pub(crate) fn refuse_another_librarys_capture(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the callers hold the stream.
+        let is_captured = || unsafe { self.is_captured_elsewhere(stream) };
+        if self.shares_streams.load(Ordering::Acquire) && is_captured()? {
+            return Err(Error::invalid_input("another library is capturing the stream"));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn note_shared_stream(&self) {
+        self.shares_streams.store(true, Ordering::Release);
+    }
+
     /// As [`call`](Self::call), for taking `bytes` of device memory.
     pub(crate) fn take(&self, bytes: u64, call: impl FnOnce(&Api) -> Result<u64>) -> Result<u64> {
         self.call(call).map_err(|error| memory_refused(error, bytes, &self.info))
@@ -86,18 +126,26 @@ impl CudaDevice {
     ///
     /// The stream is this device's, and alive. One that another library made outlives the result.
     pub(crate) unsafe fn wrap(&self, stream: RawStream) -> Arc<CudaStream> {
-        // SAFETY: the caller's promise, and `destroy_stream` spares a stream that is still wrapped.
-        let wrap = || unsafe { self.context.wrap_borrowed_stream(cu_stream(stream)) };
-        self.lent.lock().lend(stream, wrap)
+        self.note_shared_stream();
+        let mut lent = self.lent.lock();
+        lent.get(&stream).and_then(Weak::upgrade).unwrap_or_else(|| {
+            // SAFETY: the caller's promise, and a stream that is wrapped is not destroyed.
+            let wrapper = unsafe { self.context.wrap_borrowed_stream(cu_stream(stream)) };
+            lent.retain(|_, wrapper| wrapper.strong_count() > 0);
+            lent.insert(stream, Arc::downgrade(&wrapper));
+            wrapper
+        })
     }
 
-    fn destroy_returned_streams(&self) {
-        let returned = self.lent.lock().take_returned();
-        for stream in returned {
+    /// Destroys the retired streams that cudarc has let go of.
+    fn destroy_retired_streams(&self) {
+        self.retirement.sweep(|stream| {
+            if self.lent.lock().get(&stream).is_some_and(|wrapper| wrapper.strong_count() > 0) {
+                return Ok(false);
+            }
             // SAFETY: its owner and cudarc are both done with the stream.
-            let destroyed = self.call(|api| unsafe { api.cuStreamDestroy_v2(cu_stream(stream)) });
-            log_failure("destroy a stream that was lent", destroyed);
-        }
+            self.call(|api| unsafe { api.cuStreamDestroy_v2(cu_stream(stream)) }).map(|()| true)
+        });
     }
 }
 
@@ -120,7 +168,10 @@ unsafe impl Device for CudaDevice {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the out-parameters are locals.
         self.call(|api| unsafe { api.cuMemGetInfo_v2(&mut free, &mut total) })?;
-        Ok(MemoryInfo::new(free as u64, total as u64))
+        // The driver leaves out the page cache, which the system gives up on demand.
+        let reclaimable = self.host.as_ref().and_then(|host| host.fatal().ok());
+        let free = reclaimable.map_or(free as u64, |room| room.free.max(free as u64));
+        Ok(MemoryInfo::new(free.min(total as u64), total as u64))
     }
 
     fn allocate(&self, bytes: u64) -> Result<u64> {
@@ -158,17 +209,25 @@ unsafe impl Device for CudaDevice {
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
-        self.destroy_returned_streams();
-        if self.lent.lock().retire_if_held(stream) {
-            return Ok(());
-        }
-        // SAFETY: the caller's promise, and cudarc does not hold the stream.
-        self.call(|api| unsafe { api.cuStreamDestroy_v2(cu_stream(stream)) })
+        self.retirement.retire(stream);
+        self.destroy_retired_streams();
+        Ok(())
     }
 
     unsafe fn synchronize(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.call(|api| unsafe { api.cuStreamSynchronize(cu_stream(stream)) })
+        self.queue(stream, |api| unsafe { api.cuStreamSynchronize(cu_stream(stream)) })
+    }
+
+    unsafe fn is_captured_elsewhere(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: the caller's promise, and the out-parameter is a local.
+        let ask =
+            |api: &Api| output(|it| unsafe { api.cuStreamIsCapturing(cu_stream(stream), it) });
+        self.captures.is_elsewhere(stream, || match self.call(ask) {
+            // The default stream cannot be used while a blocking one is captured.
+            Err(error) if VENDOR.returned(&error, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
+            status => Ok(status? != CU_STREAM_CAPTURE_STATUS_NONE),
+        })
     }
 
     fn create_event(&self) -> Result<RawEvent> {
@@ -185,7 +244,7 @@ unsafe impl Device for CudaDevice {
 
     unsafe fn record(&self, event: RawEvent, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.call(|api| unsafe { api.cuEventRecord(cu_event(event), cu_stream(stream)) })
+        self.queue(stream, |api| unsafe { api.cuEventRecord(cu_event(event), cu_stream(stream)) })
     }
 
     unsafe fn poll(&self, event: RawEvent) -> Result<bool> {
@@ -202,9 +261,9 @@ unsafe impl Device for CudaDevice {
     }
 
     unsafe fn queue_wait(&self, stream: RawStream, event: RawEvent) -> Result<()> {
-        let (stream, event) = (cu_stream(stream), cu_event(event));
+        let (event, flags) = (cu_event(event), CU_EVENT_WAIT_DEFAULT);
         // SAFETY: the caller's promise.
-        self.call(|api| unsafe { api.cuStreamWaitEvent(stream, event, CU_EVENT_WAIT_DEFAULT) })
+        self.queue(stream, |api| unsafe { api.cuStreamWaitEvent(cu_stream(stream), event, flags) })
     }
 
     unsafe fn copy_to_device(
@@ -214,29 +273,31 @@ unsafe impl Device for CudaDevice {
         bytes: u64,
         on: RawStream,
     ) -> Result<()> {
-        let (from, on) = (from.cast(), cu_stream(on));
+        let (from, stream) = (from.cast(), cu_stream(on));
         // SAFETY: the caller's promise.
-        self.call(|api| unsafe { api.cuMemcpyHtoDAsync_v2(to, from, bytes as _, on) })
+        self.queue(on, |api| unsafe { api.cuMemcpyHtoDAsync_v2(to, from, bytes as _, stream) })
     }
 
     unsafe fn copy_to_host(&self, to: *mut u8, from: u64, bytes: u64, on: RawStream) -> Result<()> {
-        let (to, on) = (to.cast(), cu_stream(on));
+        let (to, stream) = (to.cast(), cu_stream(on));
         // SAFETY: the caller's promise.
-        self.call(|api| unsafe { api.cuMemcpyDtoHAsync_v2(to, from, bytes as _, on) })
+        self.queue(on, |api| unsafe { api.cuMemcpyDtoHAsync_v2(to, from, bytes as _, stream) })
     }
 
     unsafe fn copy_on_device(&self, to: u64, from: u64, bytes: u64, on: RawStream) -> Result<()> {
+        let stream = cu_stream(on);
         // SAFETY: the caller's promise.
-        self.call(|api| unsafe { api.cuMemcpyDtoDAsync_v2(to, from, bytes as _, cu_stream(on)) })
+        self.queue(on, |api| unsafe { api.cuMemcpyDtoDAsync_v2(to, from, bytes as _, stream) })
     }
 
     unsafe fn fill(&self, address: u64, value: u8, bytes: u64, on: RawStream) -> Result<()> {
+        let stream = cu_stream(on);
         // SAFETY: the caller's promise.
-        self.call(|api| unsafe { api.cuMemsetD8Async(address, value, bytes as _, cu_stream(on)) })
+        self.queue(on, |api| unsafe { api.cuMemsetD8Async(address, value, bytes as _, stream) })
     }
 
     fn paging(&self) -> Option<&dyn Paging> {
-        (self.granularity > 0).then_some(self)
+        (self.pages.granularity > 0).then_some(self)
     }
 
     fn capture(&self) -> Option<&dyn Capture> {
@@ -247,9 +308,9 @@ unsafe impl Device for CudaDevice {
 impl Drop for CudaDevice {
     fn drop(&mut self) {
         // A stream that cudarc holds even now goes with the context, which cudarc also holds.
-        self.destroy_returned_streams();
+        self.destroy_retired_streams();
         let _binding = self.bind();
-        self.blas = IdleHandles::default();
+        self.blas.discard_all(self.api);
         // SAFETY: the field is not used again.
         unsafe { ManuallyDrop::drop(&mut self.context) };
     }

@@ -41,6 +41,12 @@ impl Driver {
     }
 }
 
+/// Loads the driver's library, or says why it will not do. Unlike a probe this does not start the
+/// driver, so the process may still fork, or set `CUDA_VISIBLE_DEVICES`.
+pub fn load_driver() -> Result<()> {
+    Driver::get().map(drop)
+}
+
 pub(crate) fn require_symbols(library: &Library, names: &[&str]) -> Result<()> {
     // SAFETY: the address is not used.
     names.iter().try_for_each(|name| unsafe { library.function::<*const ()>(name) }.map(drop))

@@ -1,7 +1,6 @@
 //! Lending buffers and streams to cudarc, and borrowing other libraries' streams.
 
 use std::cell::OnceCell;
-use std::marker::PhantomData;
 use std::sync::Arc;
 
 use cudarc::cublas::CudaBlas;
@@ -13,29 +12,33 @@ use cudarc::driver::{
 use gpu_core::device::RawStream;
 use gpu_core::pool::Sharing;
 use gpu_core::{Context, Error, Pod, Result, Slice, SliceMut, Stream};
-use gpu_headroom_driver::output;
+use gpu_headroom_driver::{self as shared, output};
 
 use crate::CudaDevice;
 use crate::api::CU_STREAM_PER_THREAD;
 
 /// Runs `work`, which queues cudarc's kernels, copies or cuBLAS calls on `stream`.
 ///
-/// The device's context is current meanwhile. The stream may be capturing, but `work` must not
-/// itself capture or launch a [`Graph`](gpu_core::Graph): that would wait for `work` to end.
+/// The device's context is current meanwhile, and the stream may be one that
+/// [`Context::capture`] gave.
+///
+/// Graphs that cudarc makes are outside what the pool tracks, as they are for its own slices. So a
+/// capture that cudarc begins gets none of our work and no loan, and one of ours is not for cudarc
+/// to end.
 pub fn lend<R>(stream: &Stream, work: impl FnOnce(&Lender<'_>) -> Result<R>) -> Result<R> {
     let device = CudaDevice::of(stream.context())?;
-    let _submission = stream.submission();
     let _binding = device.bind()?;
     // SAFETY: the stream is this device's, and `adopt_stream` asks for the rest.
     let wrapper = unsafe { device.wrap(stream.raw()) };
-    work(&Lender { device, stream, wrapper, blas: OnceCell::new() })
+    device.refuse_another_librarys_capture(stream.raw())?;
+    work(&Lender { device, loans: shared::Lender::new(stream), wrapper, blas: OnceCell::new() })
 }
 
-/// A stream as cudarc sees it, and the source of loans for work on that stream. See [`lend`].
+/// The [`Lender`](shared::Lender) of every vendor, and its rule, in cudarc's types. See [`lend`].
 #[derive(Debug)]
 pub struct Lender<'a> {
     device: &'a CudaDevice,
-    stream: &'a Stream,
+    loans: shared::Lender<'a>,
     wrapper: Arc<CudaStream>,
     blas: OnceCell<CudaBlas>,
 }
@@ -53,8 +56,7 @@ impl Lender<'_> {
 
     /// Lends a buffer, or part of one, to be read. The stream first waits for its latest write.
     pub fn read<'a, T: Pod>(&'a self, source: impl Into<Slice<'a, T>>) -> Result<Loan<'a, T>> {
-        let source = source.into();
-        Ok(self.loan(source.address(self.stream)?, source.len()))
+        Ok(Loan { lender: self, memory: self.loans.read(source)? })
     }
 
     /// Lends a buffer, or part of one, to be written. The stream first waits for all its uses.
@@ -62,12 +64,27 @@ impl Lender<'_> {
         &'a self,
         target: impl Into<SliceMut<'a, T>>,
     ) -> Result<LoanMut<'a, T>> {
-        let mut target = target.into();
-        Ok(LoanMut(self.loan(target.address_mut(self.stream)?, target.len())))
+        Ok(LoanMut { lender: self, memory: self.loans.write(target)? })
     }
 
-    fn loan<T>(&self, address: CUdeviceptr, len: usize) -> Loan<'_, T> {
-        Loan { address, len, stream: &self.wrapper, buffer: PhantomData }
+    /// Spoils a capture that cudarc has begun on the stream, since it is about to get an address.
+    fn spoil_cudarcs_capture(&self) {
+        let stream = self.wrapper.cu_stream();
+        if self.device.refuse_another_librarys_capture(RawStream(stream as u64)).is_err() {
+            // SAFETY: the stream is alive. Waiting for one that is capturing ends in an error.
+            _ = self.device.call(|api| unsafe { api.cuStreamSynchronize(stream) });
+        }
+    }
+
+    /// What keeps a loan's use on `stream` in order.
+    fn guard<'a>(&self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
+        self.spoil_cudarcs_capture();
+        if *stream == *self.wrapper {
+            return SyncOnDrop::Sync(None);
+        }
+        // The pool knows nothing of this stream, so its work must end before the loan does.
+        stream.context().record_err(stream.join(&self.wrapper));
+        SyncOnDrop::sync_stream(stream)
     }
 
     /// A cuBLAS handle that works on the stream, in the host pointer mode.
@@ -98,71 +115,59 @@ impl Drop for Lender<'_> {
 /// still ordered, by blocking until they finish; a kernel launched on another is not.
 #[derive(Debug)]
 pub struct Loan<'a, T> {
-    address: CUdeviceptr,
-    len: usize,
-    stream: &'a Arc<CudaStream>,
-    buffer: PhantomData<&'a [T]>,
+    lender: &'a Lender<'a>,
+    memory: shared::Loan<'a, T>,
 }
 
 /// Pool memory that cudarc may write: a kernel argument as `&mut loan`, and a [`DevicePtrMut`].
 /// Otherwise like [`Loan`].
 #[derive(Debug)]
-pub struct LoanMut<'a, T>(Loan<'a, T>);
-
-impl<T> DeviceSlice<T> for Loan<'_, T> {
-    fn len(&self) -> usize {
-        self.len
-    }
-
-    fn stream(&self) -> &Arc<CudaStream> {
-        self.stream
-    }
+pub struct LoanMut<'a, T> {
+    lender: &'a Lender<'a>,
+    memory: shared::LoanMut<'a, T>,
 }
 
-impl<T> DeviceSlice<T> for LoanMut<'_, T> {
-    fn len(&self) -> usize {
-        self.0.len
-    }
+macro_rules! readable {
+    ($($loan:ident)*) => {$(
+        impl<T> DeviceSlice<T> for $loan<'_, T> {
+            fn len(&self) -> usize {
+                self.memory.len()
+            }
 
-    fn stream(&self) -> &Arc<CudaStream> {
-        self.0.stream
-    }
-}
-
-impl<T> DevicePtr<T> for Loan<'_, T> {
-    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        if *stream == **self.stream {
-            return (self.address, SyncOnDrop::Sync(None));
+            fn stream(&self) -> &Arc<CudaStream> {
+                self.lender.stream()
+            }
         }
-        // The pool knows nothing of this stream, so its work must end before the loan does.
-        stream.context().record_err(stream.join(self.stream));
-        (self.address, SyncOnDrop::sync_stream(stream))
-    }
+
+        impl<T> DevicePtr<T> for $loan<'_, T> {
+            fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+                (*self.memory.address(), self.lender.guard(stream))
+            }
+        }
+    )*};
 }
 
-impl<T> DevicePtr<T> for LoanMut<'_, T> {
-    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        self.0.device_ptr(stream)
-    }
-}
+readable!(Loan LoanMut);
 
 impl<T> DevicePtrMut<T> for LoanMut<'_, T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        self.0.device_ptr(stream)
+        Self::device_ptr(self, stream)
     }
 }
 
 // SAFETY: the argument is a device address, which stays where it is for as long as the builder.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b Loan<'_, T>> for LaunchArgs<'a> {
     fn arg(&mut self, loan: &'b Loan<'_, T>) -> &mut Self {
-        self.arg(&loan.address)
+        loan.lender.spoil_cudarcs_capture();
+        self.arg(loan.memory.address())
     }
 }
 
 // SAFETY: as above.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut LoanMut<'_, T>> for LaunchArgs<'a> {
     fn arg(&mut self, loan: &'b mut LoanMut<'_, T>) -> &mut Self {
-        self.arg(&loan.0.address)
+        loan.lender.spoil_cudarcs_capture();
+        self.arg(loan.memory.address())
     }
 }
 
@@ -173,8 +178,7 @@ unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut LoanMut<'_, T>> for LaunchArgs<
 ///
 /// # Safety
 ///
-/// `stream` is alive. It outlives the result and its clones, every buffer and graph that was used
-/// on it, and every clone of [`Lender::stream`].
+/// As for [`Context::adopt_stream`]. The stream also outlives every clone of [`Lender::stream`].
 pub unsafe fn adopt_stream(
     context: &Context,
     stream: CUstream,
@@ -192,6 +196,7 @@ pub unsafe fn adopt_stream(
         let message = format!("the stream is not in the primary context of {context:?}");
         return Err(Error::invalid_input(message));
     }
+    device.note_shared_stream();
     // SAFETY: the caller's promise, and the checks above.
     unsafe { context.adopt_stream(RawStream(stream as u64), sharing) }
 }

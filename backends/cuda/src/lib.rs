@@ -28,22 +28,16 @@ mod capture;
 mod device;
 mod driver;
 mod lend;
-mod lent_streams;
 mod paging;
 mod probe;
 mod status;
 
-use std::sync::Arc;
-
-use gpu_classify::Classifier;
-use gpu_core::device::DeviceInfo;
-use gpu_core::registry::Backend;
-use gpu_core::{Device, ErrorClassifier, Result};
-use gpu_headroom_driver::Vendor;
+use gpu_headroom_driver::{Vendor, VendorBackend};
 
 pub use cudarc;
 
 pub use device::CudaDevice;
+pub use driver::load_driver;
 pub use lend::{Lender, Loan, LoanMut, adopt_stream, lend};
 pub use probe::graph_support;
 pub use status::{CudarcError, error};
@@ -51,28 +45,11 @@ pub use status::{CudarcError, error};
 const NAME: &str = "cuda";
 const VENDOR: Vendor = Vendor::new(NAME, "the NVIDIA driver", api::CUDA_ERROR_NO_DEVICE as i64);
 
-struct Cuda;
-
-gpu_core::register_backend!(Cuda);
-
-impl Backend for Cuda {
-    fn name(&self) -> &'static str {
-        NAME
-    }
-
-    fn priority(&self) -> Option<i32> {
-        Some(100)
-    }
-
-    fn probe(&self) -> Result<Vec<DeviceInfo>> {
-        probe::devices()
-    }
-
-    fn open(&self, index: usize) -> Result<Arc<dyn Device>> {
-        Ok(Arc::new(CudaDevice::open(index)?))
-    }
-
-    fn classifier(&self) -> Option<Arc<dyn ErrorClassifier>> {
-        Some(Arc::new(Classifier::for_backend(NAME, include_str!("rules.toml"), status::kind_of)))
-    }
-}
+gpu_core::register_backend!(VendorBackend {
+    name: NAME,
+    priority: Some(100),
+    probe: probe::devices,
+    open: CudaDevice::open,
+    kind_of: |status| status::STATUSES.kind_of(status),
+    rules: include_str!("rules.toml"),
+});

@@ -28,7 +28,7 @@ pub(crate) fn device(index: usize) -> Result<DeviceInfo> {
 }
 
 /// Initialises the driver and counts its devices, which are at least one.
-fn count(api: &Api) -> Result<usize> {
+pub(crate) fn count(api: &Api) -> Result<usize> {
     // SAFETY: zero is the only valid flag, and the out-parameter is a local.
     VENDOR.count(unsafe { api.cuInit(0).and_then(|()| output(|n| api.cuDeviceGetCount(n))) })
 }
@@ -49,6 +49,7 @@ fn describe(Driver { api, kind, .. }: &Driver, index: usize) -> Result<DeviceInf
     let mut info = DeviceInfo::new(NAME, index, name, total as u64);
     info.architecture = capability.map(|(major, minor)| format!("sm_{major}{minor}"));
     info.shares_host_memory = attribute(api, device, CU_DEVICE_ATTRIBUTE_INTEGRATED) == Some(1);
+    info.free_waits_for_device = true;
     info.driver = *kind;
     info.graphs =
         capability.map_or(GraphSupport::Safe, |(major, minor)| graph_support(major, minor));

@@ -6,63 +6,61 @@ use cudarc::cublas::result::CublasError;
 use cudarc::cublas::sys::cublasStatus_t;
 use cudarc::driver::DriverError;
 use gpu_core::{DriverCode, Error, ErrorKind};
+use gpu_headroom_driver::{Statuses, statuses};
 
 use crate::NAME;
 use crate::api::{Api, CUresult};
 use crate::driver::Driver;
 
-/// The kind of a `CUresult`. Each name follows `CUDA_ERROR_`, and CI checks it against the header.
-pub(crate) fn kind_of(code: i64) -> ErrorKind {
-    match code {
-        2 => ErrorKind::OutOfMemory, // OUT_OF_MEMORY
-
-        // The header calls these sticky: the process must restart before it can use CUDA again.
-        226 // CONTAINED
-        | 700 // ILLEGAL_ADDRESS
-        | 702 // LAUNCH_TIMEOUT
-        | 710 // ASSERT
-        | 714 // HARDWARE_STACK_ERROR
-        | 715 // ILLEGAL_INSTRUCTION
-        | 716 // MISALIGNED_ADDRESS
-        | 717 // INVALID_ADDRESS_SPACE
-        | 718 // INVALID_PC
-        | 719 // LAUNCH_FAILED
-        | 721 // TENSOR_MEMORY_LEAK
-        | 810 // MPS_CLIENT_TERMINATED
-        | 911 // EXTERNAL_DEVICE
-        // After these the context is gone, or its memory cannot be trusted.
-        | 4 // DEINITIALIZED
-        | 214 // ECC_UNCORRECTABLE
-        | 709 => ErrorKind::DeviceLost, // CONTEXT_IS_DESTROYED
-
-        36 // CALL_REQUIRES_NEWER_DRIVER
-        | 209 // NO_BINARY_FOR_GPU
-        | 215 // UNSUPPORTED_LIMIT
-        | 217 // PEER_ACCESS_UNSUPPORTED
-        | 221 // JIT_COMPILER_NOT_FOUND
-        | 222 // UNSUPPORTED_PTX_VERSION
-        | 223 // JIT_COMPILATION_DISABLED
-        | 224 // UNSUPPORTED_EXEC_AFFINITY
-        | 225 // UNSUPPORTED_DEVSIDE_SYNC
-        | 801 // NOT_SUPPORTED
-        | 811 => ErrorKind::Unsupported, // CDP_NOT_SUPPORTED
-
-        34 // STUB_LIBRARY
-        | 46 // DEVICE_UNAVAILABLE
-        | 100 // NO_DEVICE
-        | 102 // DEVICE_NOT_LICENSED
-        | 802 // SYSTEM_NOT_READY
-        | 803 // SYSTEM_DRIVER_MISMATCH
-        | 804 => ErrorKind::Unavailable, // COMPAT_NOT_SUPPORTED_ON_DEVICE
-
-        1 // INVALID_VALUE
-        | 101 // INVALID_DEVICE
-        | 400 => ErrorKind::InvalidInput, // INVALID_HANDLE
-
-        // Among the rest, 701 sounds like lack of memory but is a kernel's use of registers.
-        _ => ErrorKind::Other,
-    }
-}
+/// The statuses that a caller can act on. CI checks each against the header. Among the rest, 701
+/// sounds like lack of memory but is a kernel's use of registers.
+pub(crate) const STATUSES: Statuses = statuses! {
+    OutOfMemory: CUDA_ERROR_OUT_OF_MEMORY = 2;
+    // The header calls these sticky, but for the last four, after which the context is gone or its
+    // memory cannot be trusted.
+    DeviceLost:
+        CUDA_ERROR_CONTAINED = 226,
+        CUDA_ERROR_ILLEGAL_ADDRESS = 700,
+        CUDA_ERROR_LAUNCH_TIMEOUT = 702,
+        CUDA_ERROR_ASSERT = 710,
+        CUDA_ERROR_HARDWARE_STACK_ERROR = 714,
+        CUDA_ERROR_ILLEGAL_INSTRUCTION = 715,
+        CUDA_ERROR_MISALIGNED_ADDRESS = 716,
+        CUDA_ERROR_INVALID_ADDRESS_SPACE = 717,
+        CUDA_ERROR_INVALID_PC = 718,
+        CUDA_ERROR_LAUNCH_FAILED = 719,
+        CUDA_ERROR_TENSOR_MEMORY_LEAK = 721,
+        CUDA_ERROR_MPS_CLIENT_TERMINATED = 810,
+        CUDA_ERROR_EXTERNAL_DEVICE = 911,
+        CUDA_ERROR_DEINITIALIZED = 4,
+        CUDA_ERROR_ECC_UNCORRECTABLE = 214,
+        CUDA_ERROR_NVLINK_UNCORRECTABLE = 220,
+        CUDA_ERROR_CONTEXT_IS_DESTROYED = 709;
+    Unsupported:
+        CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER = 36,
+        CUDA_ERROR_NO_BINARY_FOR_GPU = 209,
+        CUDA_ERROR_UNSUPPORTED_LIMIT = 215,
+        CUDA_ERROR_PEER_ACCESS_UNSUPPORTED = 217,
+        CUDA_ERROR_JIT_COMPILER_NOT_FOUND = 221,
+        CUDA_ERROR_UNSUPPORTED_PTX_VERSION = 222,
+        CUDA_ERROR_JIT_COMPILATION_DISABLED = 223,
+        CUDA_ERROR_UNSUPPORTED_EXEC_AFFINITY = 224,
+        CUDA_ERROR_UNSUPPORTED_DEVSIDE_SYNC = 225,
+        CUDA_ERROR_NOT_SUPPORTED = 801,
+        CUDA_ERROR_CDP_NOT_SUPPORTED = 811;
+    Unavailable:
+        CUDA_ERROR_STUB_LIBRARY = 34,
+        CUDA_ERROR_DEVICE_UNAVAILABLE = 46,
+        CUDA_ERROR_NO_DEVICE = 100,
+        CUDA_ERROR_DEVICE_NOT_LICENSED = 102,
+        CUDA_ERROR_SYSTEM_NOT_READY = 802,
+        CUDA_ERROR_SYSTEM_DRIVER_MISMATCH = 803,
+        CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE = 804;
+    InvalidInput:
+        CUDA_ERROR_INVALID_VALUE = 1,
+        CUDA_ERROR_INVALID_DEVICE = 101,
+        CUDA_ERROR_INVALID_HANDLE = 400;
+};
 
 /// The error for a call that returned `code`, in the driver's words where there is one to ask.
 #[cold]
@@ -73,7 +71,7 @@ pub(crate) fn failure(api: Option<&Api>, function: &str, code: CUresult) -> Erro
         Some((name, text)) => format!("{function} failed with {name} ({code}): {text}"),
         None => format!("{function} failed with CUDA error {code}"),
     };
-    Error::new(kind_of(code.into()), message).with_code(DriverCode::new(NAME, code.into()))
+    Error::new(STATUSES.kind_of(code.into()), message).with_code(DriverCode::new(NAME, code.into()))
 }
 
 type Describe = unsafe extern "system" fn(CUresult, *mut *const c_char) -> CUresult;

@@ -48,11 +48,3 @@ pub fn log_failure(what: &str, result: Result<(), impl Display>) {
         tracing::debug!(%error, "could not {what}");
     }
 }
-
-/// Lists a vendor's status constants by [`ErrorKind`], as `&[(value, name, kind)]`.
-#[macro_export]
-macro_rules! status_table {
-    ($($kind:ident: $($status:ident),+;)*) => {
-        &[$($(($status as i64, stringify!($status), ::gpu_core::ErrorKind::$kind),)+)*]
-    };
-}

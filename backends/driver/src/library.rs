@@ -54,6 +54,18 @@ impl Library {
         Err(unavailable(format!("{what} cannot be loaded: {}", reasons.join("; "))))
     }
 
+    /// Whether something in this process has loaded the library called `name`.
+    pub fn is_loaded(name: &str) -> bool {
+        cfg_select! {
+            unix => {
+                let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
+                // SAFETY: with that flag nothing is loaded, so no code runs.
+                unsafe { libloading::os::unix::Library::open(Some(name), flags) }.is_ok()
+            }
+            _ => false,
+        }
+    }
+
     /// A library that is in the program already. `resolve` gives the address of a symbol.
     pub fn linked(
         what: &'static str,
@@ -90,17 +102,22 @@ impl Library {
 ///
 /// The table gets `look_up(&Library)`, and for each function an `unsafe` method that hands the
 /// function's name and its status to `check`. Each function is also a field, for the bare status.
+/// Those that return anything else follow in an `unchecked` block, and are only fields.
 #[macro_export]
 macro_rules! entry_points {
     (
         $(#[$attribute:meta])*
         $visibility:vis struct $table:ident checked by $check:path => $checked:ty;
         $(fn $name:ident($($argument:ident: $type:ty),* $(,)?);)*
+        $(unchecked {
+            $(fn $other:ident($($_name:ident: $other_type:ty),* $(,)?) $(-> $result:ty)?;)*
+        })?
     ) => {
         $(#[$attribute])*
         #[allow(non_snake_case)]
         $visibility struct $table {
             $($visibility $name: unsafe extern "system" fn($($type),*) -> i32,)*
+            $($($visibility $other: unsafe extern "system" fn($($other_type),*) $(-> $result)?,)*)?
         }
 
         #[allow(non_snake_case, clippy::too_many_arguments)]
@@ -112,7 +129,12 @@ macro_rules! entry_points {
             /// The library's functions have the types that were declared.
             $visibility unsafe fn look_up(library: &$crate::Library) -> ::gpu_core::Result<Self> {
                 // SAFETY: the caller's promise.
-                Ok(unsafe { Self { $($name: library.function(stringify!($name))?,)* } })
+                Ok(unsafe {
+                    Self {
+                        $($name: library.function(stringify!($name))?,)*
+                        $($($other: library.function(stringify!($other))?,)*)?
+                    }
+                })
             }
 
             $(

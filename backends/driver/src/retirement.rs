@@ -11,8 +11,9 @@ use crate::log_failure;
 /// Streams that their owners are done with, but that the driver must not be told of yet.
 ///
 /// [`Device::destroy_stream`](gpu_core::Device::destroy_stream) leaves a stream's work running and
-/// its events usable. Some drivers block until the work ends, and look at the stream whenever one
-/// of its events is queried. There a stream goes only once it is idle and no event stands on it.
+/// its events usable. Some drivers block until the work ends, or look at the stream whenever one of
+/// its events is queried, and a library that was lent a stream may still hold it. So a stream goes
+/// only once nothing needs it.
 #[derive(Debug, Default)]
 pub struct Retirement(Mutex<Books>);
 
@@ -101,11 +102,11 @@ mod tests {
         }
         retirement.retire(old);
         retirement.note_record(RawEvent(10), new);
-        assert_eq!(offered(&retirement, true), []);
+        assert_eq!(offered(&retirement, true), [0; 0]);
 
-        retirement.destroy_event(RawEvent(11), || assert_eq!(offered(&retirement, true), []));
+        retirement.destroy_event(RawEvent(11), || assert_eq!(offered(&retirement, true), [0; 0]));
         assert_eq!(offered(&retirement, false), [1]);
         assert_eq!(offered(&retirement, true), [1]);
-        assert_eq!(offered(&retirement, true), []);
+        assert_eq!(offered(&retirement, true), [0; 0]);
     }
 }

@@ -14,12 +14,12 @@ use parking_lot::Mutex;
 use crate::ledger::LEDGER;
 use crate::limits::addresses_are_limited;
 use crate::mapping::{self, GRANULE, pointer};
-use crate::worker::{Health, Job, Point, Step, Worker};
+use crate::stream::{Health, Kernel, Point, Sender, Step};
 
 // What the handles point to.
-type StreamCell = Mutex<Worker>;
+type StreamCell = Mutex<Sender>;
 type EventCell = Mutex<Option<Point>>;
-type GraphCell = Vec<Job>;
+type GraphCell = Vec<Kernel>;
 
 /// The CPU and its memory.
 pub struct HostDevice {
@@ -77,12 +77,12 @@ impl HostDevice {
     /// The stream is alive, and this device's.
     pub(crate) unsafe fn queue(
         &self,
-        job: impl FnMut() + Send + 'static,
+        kernel: impl FnMut() + Send + 'static,
         on: RawStream,
     ) -> Result<()> {
         self.health.check()?;
         // SAFETY: the caller's promise.
-        unsafe { borrow::<StreamCell>(on.0) }.lock().push(Step::Run(Arc::new(Mutex::new(job))))
+        unsafe { borrow::<StreamCell>(on.0) }.lock().push(Step::Run(Arc::new(Mutex::new(kernel))))
     }
 
     /// # Safety
@@ -143,7 +143,7 @@ fn failed(kind: ErrorKind, action: &str, bytes: u64) -> impl FnOnce(io::Error) -
 }
 
 // SAFETY: the kernel's mappings are disjoint and page-aligned, one thread runs a stream's steps in
-// order and counts each off afterwards, and a loss is announced only when no job runs or will.
+// order and counts each off afterwards, and a loss is announced only when no kernel runs or will.
 #[async_trait]
 unsafe impl Device for HostDevice {
     fn info(&self) -> &DeviceInfo {
@@ -189,7 +189,7 @@ unsafe impl Device for HostDevice {
 
     fn create_stream(&self) -> Result<RawStream> {
         self.health.check()?;
-        Ok(RawStream(into_handle(StreamCell::new(Worker::spawn(Arc::clone(&self.health))?))))
+        Ok(RawStream(into_handle(StreamCell::new(Sender::spawn(Arc::clone(&self.health))?))))
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
@@ -269,14 +269,14 @@ unsafe impl Device for HostDevice {
 
     unsafe fn copy_on_device(&self, to: u64, from: u64, bytes: u64, on: RawStream) -> Result<()> {
         let len = bytes as usize;
-        // SAFETY: the stream is alive, and the ranges are disjoint and valid until the job has run.
+        // SAFETY: the stream is alive, and the ranges are disjoint and valid until the kernel has run.
         unsafe {
             self.queue(move || ptr::copy_nonoverlapping::<u8>(pointer(from), pointer(to), len), on)
         }
     }
 
     unsafe fn fill(&self, address: u64, value: u8, bytes: u64, on: RawStream) -> Result<()> {
-        // SAFETY: the stream is alive, and the range is valid until the job has run.
+        // SAFETY: the stream is alive, and the range is valid until the kernel has run.
         unsafe { self.queue(move || pointer::<u8>(address).write_bytes(value, bytes as usize), on) }
     }
 
@@ -336,33 +336,34 @@ unsafe impl Paging for HostDevice {
     }
 }
 
-// SAFETY: captured jobs are set aside, and a launch queues them in order.
+// SAFETY: captured kernels are set aside, and a launch queues them in order.
 unsafe impl Capture for HostDevice {
     unsafe fn begin(&self, stream: RawStream) -> Result<()> {
         self.health.check()?;
         // SAFETY: the caller passes a live stream.
-        let mut worker = unsafe { borrow::<StreamCell>(stream.0) }.lock();
-        if worker.capture.is_some() {
+        let mut sender = unsafe { borrow::<StreamCell>(stream.0) }.lock();
+        if sender.capture.is_some() {
             return Err(Error::invalid_input("the stream is already capturing"));
         }
-        worker.capture = Some(Vec::new());
+        sender.capture = Some(Vec::new());
         Ok(())
     }
 
     unsafe fn end(&self, stream: RawStream) -> Result<RawGraph> {
         // SAFETY: the caller passes a live stream.
-        let jobs = unsafe { borrow::<StreamCell>(stream.0) }.lock().capture.take();
+        let kernels = unsafe { borrow::<StreamCell>(stream.0) }.lock().capture.take();
         self.health.check()?;
-        let jobs = jobs.ok_or_else(|| Error::invalid_input("the stream is not capturing"))?;
-        Ok(RawGraph(into_handle::<GraphCell>(jobs)))
+        let kernels = kernels.ok_or_else(|| Error::invalid_input("the stream is not capturing"))?;
+        Ok(RawGraph(into_handle::<GraphCell>(kernels)))
     }
 
     unsafe fn launch(&self, graph: RawGraph, on: RawStream) -> Result<()> {
         self.health.check()?;
         // SAFETY: the caller passes live handles.
-        let (jobs, stream): (&GraphCell, &StreamCell) = unsafe { (borrow(graph.0), borrow(on.0)) };
-        let mut worker = stream.lock();
-        jobs.iter().try_for_each(|job| worker.push(Step::Run(Arc::clone(job))))
+        let (kernels, stream): (&GraphCell, &StreamCell) =
+            unsafe { (borrow(graph.0), borrow(on.0)) };
+        let mut sender = stream.lock();
+        kernels.iter().try_for_each(|kernel| sender.push(Step::Run(Arc::clone(kernel))))
     }
 
     unsafe fn destroy(&self, graph: RawGraph) -> Result<()> {

@@ -3,11 +3,11 @@
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 
-use gpu_core::{Buffer, Error, Pod, Result, Slice, SliceMut, Stream};
+use gpu_core::{Buffer, Error, Pod, Result, Slice, SliceMut, Stream, Submission};
 
 use crate::HostDevice;
 use crate::mapping::pointer;
-use sealed::{Lend, Loan, Reading, Writing};
+use sealed::{Operand, Reading, Unborrowed, Writing};
 
 /// Queues `kernel` on a host stream, to be called with `operands` as plain slices.
 ///
@@ -33,29 +33,29 @@ use sealed::{Lend, Loan, Reading, Writing};
 pub fn launch<O: Operands>(
     stream: &Stream,
     operands: O,
-    kernel: impl FnMut(<O::Loan as Loan>::View<'_>) + Send + 'static,
+    kernel: impl FnMut(<O::Unborrowed as Unborrowed>::View<'_>) + Send + 'static,
 ) -> Result<()> {
     let context = stream.context();
     let device = context.device_as::<HostDevice>().ok_or_else(|| {
         Error::invalid_input(format!("a closure needs a host stream, not one of {context:?}"))
     })?;
-    let _submission = stream.submission();
-    let loan = operands.lend(stream)?;
+    let submission = stream.submission();
+    let unborrowed = operands.unborrow(&submission)?;
     // SAFETY: the stream is alive and this device's. The buffers know that it uses them, so they
-    // stay valid and nothing conflicts while the job runs. They were borrowed together, so one
+    // stay valid and nothing conflicts while the kernel runs. They were borrowed together, so one
     // that is written overlaps no other.
-    unsafe { device.queue(bind(loan, kernel), stream.raw()) }
+    unsafe { device.queue(bind(unborrowed, kernel), stream.raw()) }
 }
 
 /// # Safety
 ///
-/// Whenever the result is called, the loan's memory is valid and is used by nothing that conflicts.
-unsafe fn bind<L: Loan>(
-    loan: L,
+/// Whenever the result is called, the operands' memory is valid and is used by nothing that conflicts.
+unsafe fn bind<L: Unborrowed>(
+    unborrowed: L,
     mut kernel: impl FnMut(L::View<'_>) + Send + 'static,
 ) -> impl FnMut() + Send + 'static {
     // SAFETY: the caller's promise, and the kernel cannot keep the view.
-    move || kernel(unsafe { loan.view() })
+    move || kernel(unsafe { unborrowed.view() })
 }
 
 /// What [`launch`] can lend to a closure.
@@ -65,21 +65,21 @@ unsafe fn bind<L: Loan>(
 /// | `&Buffer<T>` or `Slice<T>` | `&[T]` |
 /// | `&mut Buffer<T>` or `SliceMut<T>` | `&mut [T]` |
 /// | a tuple of up to eight of these, or `()` | a tuple of the same shape |
-pub trait Operands: Lend {}
+pub trait Operands: Operand {}
 
-impl<O: Lend> Operands for O {}
+impl<O: Operand> Operands for O {}
 
 mod sealed {
     use super::*;
 
-    pub trait Lend {
-        type Loan: Loan;
+    pub trait Operand {
+        type Unborrowed: Unborrowed;
 
-        fn lend(self, stream: &Stream) -> Result<Self::Loan>;
+        fn unborrow(self, submission: &Submission<'_>) -> Result<Self::Unborrowed>;
     }
 
     /// Operands without their borrow, on their way to a stream's thread.
-    pub trait Loan: Send + 'static {
+    pub trait Unborrowed: Send + 'static {
         type View<'a>;
 
         /// # Safety
@@ -110,7 +110,7 @@ impl<T> Reading<T> {
     }
 }
 
-impl<T: Pod> Loan for Reading<T> {
+impl<T: Pod> Unborrowed for Reading<T> {
     type View<'a> = &'a [T];
 
     unsafe fn view<'a>(&self) -> &'a [T] {
@@ -120,7 +120,7 @@ impl<T: Pod> Loan for Reading<T> {
     }
 }
 
-impl<T: Pod> Loan for Writing<T> {
+impl<T: Pod> Unborrowed for Writing<T> {
     type View<'a> = &'a mut [T];
 
     unsafe fn view<'a>(&self) -> &'a mut [T] {
@@ -129,51 +129,52 @@ impl<T: Pod> Loan for Writing<T> {
     }
 }
 
-impl<T: Pod> Lend for Slice<'_, T> {
-    type Loan = Reading<T>;
+impl<T: Pod> Operand for Slice<'_, T> {
+    type Unborrowed = Reading<T>;
 
-    fn lend(self, stream: &Stream) -> Result<Reading<T>> {
-        Ok(Reading::new(self.address(stream)?, self.len()))
+    fn unborrow(self, submission: &Submission<'_>) -> Result<Reading<T>> {
+        Ok(Reading::new(submission.read(self)?, self.len()))
     }
 }
 
-impl<T: Pod> Lend for SliceMut<'_, T> {
-    type Loan = Writing<T>;
+impl<T: Pod> Operand for SliceMut<'_, T> {
+    type Unborrowed = Writing<T>;
 
-    fn lend(mut self, stream: &Stream) -> Result<Writing<T>> {
-        Ok(Writing(Reading::new(self.address_mut(stream)?, self.len())))
+    fn unborrow(self, submission: &Submission<'_>) -> Result<Writing<T>> {
+        let len = self.len();
+        Ok(Writing(Reading::new(submission.write(self)?, len)))
     }
 }
 
-impl<T: Pod> Lend for &Buffer<T> {
-    type Loan = Reading<T>;
+impl<T: Pod> Operand for &Buffer<T> {
+    type Unborrowed = Reading<T>;
 
-    fn lend(self, stream: &Stream) -> Result<Reading<T>> {
-        Slice::from(self).lend(stream)
+    fn unborrow(self, submission: &Submission<'_>) -> Result<Reading<T>> {
+        Slice::from(self).unborrow(submission)
     }
 }
 
-impl<T: Pod> Lend for &mut Buffer<T> {
-    type Loan = Writing<T>;
+impl<T: Pod> Operand for &mut Buffer<T> {
+    type Unborrowed = Writing<T>;
 
-    fn lend(self, stream: &Stream) -> Result<Writing<T>> {
-        SliceMut::from(self).lend(stream)
+    fn unborrow(self, submission: &Submission<'_>) -> Result<Writing<T>> {
+        SliceMut::from(self).unborrow(submission)
     }
 }
 
 macro_rules! tuples {
     ($(($($Part:ident $index:tt),*))*) => {$(
         #[allow(unused_variables)]
-        impl<$($Part: Lend),*> Lend for ($($Part,)*) {
-            type Loan = ($($Part::Loan,)*);
+        impl<$($Part: Operand),*> Operand for ($($Part,)*) {
+            type Unborrowed = ($($Part::Unborrowed,)*);
 
-            fn lend(self, stream: &Stream) -> Result<Self::Loan> {
-                Ok(($(self.$index.lend(stream)?,)*))
+            fn unborrow(self, submission: &Submission<'_>) -> Result<Self::Unborrowed> {
+                Ok(($(self.$index.unborrow(submission)?,)*))
             }
         }
 
         #[allow(unused_unsafe, clippy::unused_unit)]
-        impl<$($Part: Loan),*> Loan for ($($Part,)*) {
+        impl<$($Part: Unborrowed),*> Unborrowed for ($($Part,)*) {
             type View<'a> = ($($Part::View<'a>,)*);
 
             unsafe fn view<'a>(&self) -> Self::View<'a> {

@@ -8,7 +8,7 @@ mod launch;
 mod ledger;
 mod limits;
 mod mapping;
-mod worker;
+mod stream;
 
 use std::sync::Arc;
 

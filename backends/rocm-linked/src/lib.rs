@@ -36,8 +36,8 @@ fn address_of(symbol: &str) -> Option<*const c_void> {
         hipMemGetAllocationGranularity hipMemGetInfo hipMemMap hipMemRelease hipMemSetAccess
         hipMemUnmap hipMemcpyAsync hipMemsetAsync hipModuleGetFunction hipModuleLaunchKernel
         hipModuleLoadData hipModuleUnload hipRuntimeGetVersion hipSetDevice hipStreamBeginCapture
-        hipStreamCreateWithFlags hipStreamDestroy hipStreamEndCapture hipStreamQuery
-        hipStreamSynchronize hipStreamWaitEvent hipThreadExchangeStreamCaptureMode
+        hipStreamCreateWithFlags hipStreamDestroy hipStreamEndCapture hipStreamIsCapturing
+        hipStreamQuery hipStreamSynchronize hipStreamWaitEvent hipThreadExchangeStreamCaptureMode
     );
     match symbol {
         "hipGetDevicePropertiesR0600" => Some(hipGetDevicePropertiesR0600 as *const c_void),

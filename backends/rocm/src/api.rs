@@ -76,6 +76,7 @@ entry_points! {
 
     fn hipThreadExchangeStreamCaptureMode(mode: *mut hipStreamCaptureMode);
     fn hipStreamBeginCapture(stream: hipStream_t, mode: hipStreamCaptureMode);
+    fn hipStreamIsCapturing(stream: hipStream_t, status: *mut hipStreamCaptureStatus);
     fn hipStreamEndCapture(stream: hipStream_t, graph: *mut hipGraph_t);
     fn hipGraphInstantiateWithFlags(
         ready: *mut hipGraphExec_t,

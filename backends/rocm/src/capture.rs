@@ -5,6 +5,7 @@ use gpu_core::device::{Capture, RawGraph, RawStream};
 use gpu_headroom_driver::{log_failure, output};
 
 use crate::RocmDevice;
+use crate::api::Api;
 use crate::device::hip_stream;
 use crate::types::hipStreamCaptureModeRelaxed;
 
@@ -12,15 +13,18 @@ use crate::types::hipStreamCaptureModeRelaxed;
 unsafe impl Capture for RocmDevice {
     /// In any other mode, another library's allocation or query would spoil the capture.
     unsafe fn begin(&self, stream: RawStream) -> Result<()> {
-        let stream = hip_stream(stream);
+        let mode = hipStreamCaptureModeRelaxed;
         // SAFETY: the caller's promise.
-        self.call(|api| unsafe { api.hipStreamBeginCapture(stream, hipStreamCaptureModeRelaxed) })
+        let begin = |api: &Api| unsafe { api.hipStreamBeginCapture(hip_stream(stream), mode) };
+        self.captures.begin(stream, || self.call(begin))
     }
 
     unsafe fn end(&self, stream: RawStream) -> Result<RawGraph> {
-        // SAFETY: the caller's promise, and instantiating copies the template's nodes.
+        // SAFETY: the caller's promise, and the out-parameter is a local.
+        let end = |api: &Api| output(|g| unsafe { api.hipStreamEndCapture(hip_stream(stream), g) });
+        let template = self.captures.end(stream, || self.call(end))?;
+        // SAFETY: the template is new, and instantiating copies its nodes.
         let ready = self.call(|api| unsafe {
-            let template = output(|graph| api.hipStreamEndCapture(hip_stream(stream), graph))?;
             scopeguard::defer!(log_failure("destroy a graph", api.hipGraphDestroy(template)));
             output(|ready| api.hipGraphInstantiateWithFlags(ready, template, 0))
         })?;

@@ -6,7 +6,9 @@ use std::ptr::NonNull;
 
 use gpu_core::device::{Capture, DeviceInfo, MemoryInfo, Paging, RawEvent, RawStream};
 use gpu_core::{Context, Device, ErrorKind, Result};
-use gpu_headroom_driver::{Retirement, device_of, log_failure, memory_refused, output, pinned};
+use gpu_headroom_driver::{
+    OwnCaptures, Retirement, device_of, log_failure, memory_refused, output, pinned,
+};
 use parking_lot::Mutex;
 
 use crate::api::Api;
@@ -15,7 +17,7 @@ use crate::paging::Chunks;
 use crate::runtime::Runtime;
 use crate::status::is_ready;
 use crate::types::*;
-use crate::{probe, self_test};
+use crate::{VENDOR, probe, self_test};
 
 /// An open AMD device.
 pub struct RocmDevice {
@@ -23,6 +25,7 @@ pub struct RocmDevice {
     info: DeviceInfo,
     /// `hipStreamDestroy` blocks, and a query of an event reads the stream that it was recorded on.
     retirement: Retirement,
+    pub(crate) captures: OwnCaptures,
     pub(crate) chunks: Chunks,
     why_no_paging: Option<String>,
     pub(crate) modules: Mutex<Vec<Loaded>>,
@@ -31,8 +34,9 @@ pub struct RocmDevice {
 impl RocmDevice {
     pub(crate) fn open(index: usize) -> Result<Self> {
         let (api, info) = (&Runtime::get()?.api, probe::device(index)?);
-        let (retirement, chunks, modules) = Default::default();
-        let mut device = Self { api, info, retirement, chunks, why_no_paging: None, modules };
+        let (retirement, captures, chunks, modules) = Default::default();
+        let mut device =
+            Self { api, info, retirement, captures, chunks, why_no_paging: None, modules };
         device.why_no_paging = self_test::vet_paging(&device).err();
         Ok(device)
     }
@@ -98,6 +102,17 @@ impl RocmDevice {
                 is_due.then(|| api.hipStreamDestroy(stream)).transpose().map(|_| is_due)
             })
         });
+    }
+
+    /// Whether a fault has halted the device. It asks about a new stream, since a question about
+    /// the one at hand would spoil its capture.
+    pub(crate) fn has_faulted(&self) -> bool {
+        // SAFETY: the stream is new.
+        let asked = self.create_stream().and_then(|stream| unsafe {
+            scopeguard::defer!(log_failure("destroy a stream", self.destroy_stream(stream)));
+            self.call(|api| api.hipStreamQuery(hip_stream(stream)))
+        });
+        asked.is_err_and(|error| error.kind() == ErrorKind::DeviceLost)
     }
 
     unsafe fn copy(
@@ -176,6 +191,17 @@ unsafe impl Device for RocmDevice {
     unsafe fn synchronize(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
         self.call(|api| unsafe { api.hipStreamSynchronize(hip_stream(stream)) })
+    }
+
+    unsafe fn is_captured_elsewhere(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: the caller's promise, and the out-parameter is a local.
+        let ask =
+            |api: &Api| output(|it| unsafe { api.hipStreamIsCapturing(hip_stream(stream), it) });
+        self.captures.is_elsewhere(stream, || match self.call(ask) {
+            // The default stream cannot be used while a blocking one is captured.
+            Err(error) if VENDOR.returned(&error, hipErrorStreamCaptureImplicit) => Ok(true),
+            status => Ok(status? != hipStreamCaptureStatusNone),
+        })
     }
 
     fn create_event(&self) -> Result<RawEvent> {

@@ -1,18 +1,19 @@
 //! Loading code objects, and launching their kernels on our buffers and streams.
 
-use std::any::Any;
 use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 
 use gpu_core::{Context, Error, ErrorKind, Result, Stream};
-use gpu_headroom_driver::{Lender, explained, log_failure, output};
+use gpu_headroom_driver::{
+    Argument, Launch, Lender, Value, explained, log_failure, output, values_for,
+};
 
-use crate::RocmDevice;
+use crate::types::hipErrorLaunchFailure;
+use crate::{RocmDevice, VENDOR};
 
 /// Runs `work`, which queues kernels or a HIP library's calls on `stream`.
 ///
-/// The stream's device is current meanwhile. The stream may be capturing, but `work` must not
-/// itself capture or launch a [`Graph`](gpu_core::Graph): that would wait for `work` to end.
+/// The stream's device is current meanwhile, and the stream may be capturing.
 pub fn lend<R>(stream: &Stream, work: impl FnOnce(&Lender<'_>) -> Result<R>) -> Result<R> {
     RocmDevice::of(stream.context())?.bound(|_| work(&Lender::new(stream)))
 }
@@ -70,25 +71,6 @@ impl Module {
     }
 }
 
-/// The shape of a launch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Launch {
-    /// How many blocks there are along each axis.
-    pub grid: [u32; 3],
-    /// How many threads a block has along each axis.
-    pub block: [u32; 3],
-    /// The dynamic shared memory of each block. None by default.
-    pub shared_bytes: u32,
-}
-
-impl Launch {
-    /// A grid of `grid` blocks, each of `block` threads.
-    pub const fn new(grid: [u32; 3], block: [u32; 3]) -> Self {
-        Self { grid, block, shared_bytes: 0 }
-    }
-}
-
 /// One of a [`Module`]'s kernels.
 #[derive(Clone, Debug)]
 pub struct Kernel {
@@ -101,39 +83,39 @@ impl Kernel {
     ///
     /// # Safety
     ///
-    /// The arguments have the kernel's number, order and types. It touches only memory that
-    /// `lender` has lent, and writes only what was lent to be written.
+    /// The arguments have the kernel's number, order and types. It touches only the memory of the
+    /// loans among them, and writes only what was lent to be written.
     pub unsafe fn launch(
         &self,
         lender: &Lender<'_>,
         shape: Launch,
-        arguments: &[&dyn Any],
+        arguments: &[&dyn Argument],
     ) -> Result<()> {
-        if *lender.context() != self.context {
-            return Err(Error::invalid_input(
-                "the kernel belongs to another device than the stream",
-            ));
-        }
-        let Launch { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = shape;
-        let mut arguments: Vec<_> =
-            arguments.iter().map(|&value| std::ptr::from_ref(value) as *mut c_void).collect();
-        let (kernel, on, at) = (self.handle as _, lender.stream(), arguments.as_mut_ptr());
+        let place = |value| match value {
+            Value::Plain(bytes) => bytes.as_ptr() as *mut c_void,
+            Value::Lent(address, _) => std::ptr::from_ref(address) as *mut c_void,
+        };
+        let mut places: Vec<_> =
+            values_for(lender, &self.context, arguments)?.into_iter().map(place).collect();
+        shape.threads()?;
+        let Launch { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes: bytes, .. } = shape;
+        let (kernel, on, at) = (self.handle as _, lender.stream(), places.as_mut_ptr());
+        let device = RocmDevice::of(&self.context)?;
         // SAFETY: the caller's promise, and the runtime only reads the arguments.
-        RocmDevice::of(&self.context)?.call(|api| unsafe {
-            api.hipModuleLaunchKernel(
-                kernel,
-                gx,
-                gy,
-                gz,
-                bx,
-                by,
-                bz,
-                shared_bytes,
-                on,
-                at,
-                null_mut(),
-            )
-        })
+        let launched = device.call(|api| unsafe {
+            api.hipModuleLaunchKernel(kernel, gx, gy, gz, bx, by, bz, bytes, on, at, null_mut())
+        });
+        match launched {
+            // The status of a fault is also given at once, with nothing run. It is not kept here,
+            // since whatever read it would take it for a fault.
+            Err(it) if VENDOR.returned(&it, hipErrorLaunchFailure) && !device.has_faulted() => {
+                Err(Error::invalid_input(format!(
+                    "HIP refused the launch, as it does a block above the kernel's launch bounds: \
+                     the block is {bx} x {by} x {bz}"
+                )))
+            }
+            launched => launched,
+        }
     }
 }
 

@@ -30,18 +30,12 @@ mod self_test;
 mod status;
 mod types;
 
-use std::sync::Arc;
+use gpu_headroom_driver::{Vendor, VendorBackend};
 
-use gpu_classify::Classifier;
-use gpu_core::device::DeviceInfo;
-use gpu_core::registry::Backend;
-use gpu_core::{Device, ErrorClassifier, Result};
-use gpu_headroom_driver::Vendor;
-
-pub use gpu_headroom_driver::Lender;
+pub use gpu_headroom_driver::{Argument, Launch, Lender, Loan, LoanMut};
 
 pub use device::RocmDevice;
-pub use kernel::{Kernel, Launch, Module, lend};
+pub use kernel::{Kernel, Module, lend};
 pub use status::error;
 
 /// What `gpu-headroom-rocm-linked` needs. It may change in any release.
@@ -54,28 +48,11 @@ pub mod linking {
 const NAME: &str = "rocm";
 const VENDOR: Vendor = Vendor::new(NAME, "the HIP runtime", types::hipErrorNoDevice as i64);
 
-struct Rocm;
-
-gpu_core::register_backend!(Rocm);
-
-impl Backend for Rocm {
-    fn name(&self) -> &'static str {
-        NAME
-    }
-
-    fn priority(&self) -> Option<i32> {
-        Some(100)
-    }
-
-    fn probe(&self) -> Result<Vec<DeviceInfo>> {
-        probe::devices()
-    }
-
-    fn open(&self, index: usize) -> Result<Arc<dyn Device>> {
-        Ok(Arc::new(RocmDevice::open(index)?))
-    }
-
-    fn classifier(&self) -> Option<Arc<dyn ErrorClassifier>> {
-        Some(Arc::new(Classifier::for_backend(NAME, include_str!("rules.toml"), status::kind_of)))
-    }
-}
+gpu_core::register_backend!(VendorBackend {
+    name: NAME,
+    priority: Some(100),
+    probe: probe::devices,
+    open: RocmDevice::open,
+    kind_of: |status| status::STATUSES.kind_of(status),
+    rules: include_str!("rules.toml"),
+});

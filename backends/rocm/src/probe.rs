@@ -44,6 +44,7 @@ fn describe(runtime: &Runtime, index: usize) -> Result<DeviceInfo> {
     let mut info = DeviceInfo::new(NAME, index, name, device.totalGlobalMem as u64);
     info.architecture = architecture;
     info.shares_host_memory = device.integrated != 0;
+    info.free_waits_for_device = true;
     info.driver = runtime.kind;
     info.graphs = graph_support(runtime.version);
     Ok(info)

@@ -51,7 +51,7 @@ impl Runtime {
             None => {
                 // Two runtimes in one process share neither memory nor streams.
                 let mut names = LIBRARY_NAMES.to_vec();
-                names.sort_by_cached_key(|name| !is_loaded(name));
+                names.sort_by_cached_key(|name| !Library::is_loaded(name));
                 // SAFETY: the runtime may be loaded at any time, from any thread.
                 unsafe { Library::open(VENDOR.library(), &names) }?
             }
@@ -77,18 +77,6 @@ impl Runtime {
             text.unwrap_or_default().to_string_lossy().into_owned()
         })
     }
-}
-
-#[cfg(unix)]
-fn is_loaded(name: &str) -> bool {
-    let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
-    // SAFETY: with that flag nothing is loaded, so no code runs.
-    unsafe { libloading::os::unix::Library::open(Some(name), flags) }.is_ok()
-}
-
-#[cfg(not(unix))]
-fn is_loaded(_name: &str) -> bool {
-    false
 }
 
 fn version_of(library: &Library) -> Result<Version> {

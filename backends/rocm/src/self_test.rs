@@ -76,14 +76,26 @@ unsafe fn use_page(device: &RocmDevice, page: RawPage, address: u64, value: u8) 
             log_failure("destroy a stream", device.destroy_stream(stream));
         });
 
-        for seam in (1..PAGE / CHUNK).map(|index| address + index * CHUNK) {
+        // Each seam gets a fill, and then an upload that is copied on to the seam before.
+        let seams = (1..PAGE / CHUNK).map(|index| address + index * CHUNK - REACH);
+        let (bytes, on) = (BYTES as u64, *stream);
+        let expect = |at, value: u8| {
+            device.synchronize(on)?;
             host.write_bytes(!value, BYTES);
-            device.fill(seam - REACH, value, BYTES as u64, *stream)?;
-            device.copy_to_host(host.as_ptr(), seam - REACH, BYTES as u64, *stream)?;
-            device.synchronize(*stream)?;
-            if host.cast::<[u8; BYTES]>().read() != [value; BYTES] {
-                return Err(failure("a write to a fresh mapping was lost"));
-            }
+            device.copy_to_host(host.as_ptr(), at, bytes, on)?;
+            device.synchronize(on)?;
+            let is_there = host.cast::<[u8; BYTES]>().read() == [value; BYTES];
+            is_there.then_some(()).ok_or_else(|| failure("a write to a fresh mapping was lost"))
+        };
+        for at in seams.clone() {
+            device.fill(at, value, bytes, on)?;
+            expect(at, value)?;
+        }
+        for ((earlier, at), value) in seams.clone().zip(seams.skip(1)).zip(value + 1..) {
+            host.write_bytes(value, BYTES);
+            device.copy_to_device(at, host.as_ptr(), bytes, on)?;
+            device.copy_on_device(earlier, at, bytes, on)?;
+            expect(earlier, value)?;
         }
     }
     Ok(())

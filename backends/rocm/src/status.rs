@@ -1,14 +1,18 @@
 //! What the runtime's statuses mean, and errors made from them.
 
-use gpu_core::{DriverCode, Error, ErrorKind, Result};
+use gpu_core::{DriverCode, Error, Result};
+use gpu_headroom_driver::{Statuses, Version, statuses};
 
 use crate::NAME;
 use crate::api::Api;
 use crate::runtime::Runtime;
 use crate::types::*;
 
+/// From here on the thread's last error is a real one, which may be another library's.
+const FIRST_WITHOUT_STORED_NOT_READY: Version = Version(7, 0);
+
 /// The statuses that a caller can act on. CI checks each name against the header and the runtime.
-const KINDS: &[(i64, &str, ErrorKind)] = gpu_headroom_driver::status_table! {
+pub(crate) const STATUSES: Statuses = statuses! {
     OutOfMemory: hipErrorOutOfMemory;
     // A launch of more than 2^32 threads along one axis, among other bad shapes.
     TooLarge: hipErrorInvalidConfiguration;
@@ -37,10 +41,6 @@ const KINDS: &[(i64, &str, ErrorKind)] = gpu_headroom_driver::status_table! {
         hipErrorContextIsDestroyed;
 };
 
-pub(crate) fn kind_of(code: i64) -> ErrorKind {
-    KINDS.iter().find(|known| known.0 == code).map_or(ErrorKind::Other, |known| known.2)
-}
-
 /// The error for a `hipError_t` that `function` returned to the caller's own code, so that the
 /// retry loop can tell lack of memory from a lost device or a bug.
 #[cold]
@@ -49,7 +49,8 @@ pub fn error(function: &str, status: i32) -> Error {
         Ok([name, text]) => format!("{function} failed with {name} ({status}): {text}"),
         Err(_) => format!("{function} failed with HIP error {status}"),
     };
-    Error::new(kind_of(status.into()), message).with_code(DriverCode::new(NAME, status.into()))
+    Error::new(STATUSES.kind_of(status.into()), message)
+        .with_code(DriverCode::new(NAME, status.into()))
 }
 
 #[inline]
@@ -65,7 +66,9 @@ pub(crate) fn check(api: &Api, function: &str, status: hipError_t) -> Result<()>
 #[inline]
 pub(crate) fn is_ready(api: &Api, function: &str, status: hipError_t) -> Result<bool> {
     if status == hipErrorNotReady {
-        forget_last_error(api);
+        if Runtime::get()?.version < FIRST_WITHOUT_STORED_NOT_READY {
+            forget_last_error(api);
+        }
         return Ok(false);
     }
     check(api, function, status).map(|()| true)
@@ -86,7 +89,7 @@ mod tests {
     fn the_real_hip_runtime_has_every_symbol_and_error_name() {
         let runtime = Runtime::get().unwrap();
         assert_eq!(runtime.kind, gpu_core::device::DriverKind::Hardware);
-        for &(code, name, _) in KINDS {
+        for &(code, name, _) in STATUSES.0 {
             assert_eq!(runtime.words(code as _)[0], name);
         }
         assert_eq!(runtime.words(hipErrorNotReady)[0], "hipErrorNotReady");

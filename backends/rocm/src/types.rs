@@ -10,6 +10,7 @@ pub type hipError_t = c_int;
 pub type hipMemcpyKind = c_uint;
 pub type hipMemAllocationGranularity_flags = c_uint;
 pub type hipStreamCaptureMode = c_uint;
+pub type hipStreamCaptureStatus = c_uint;
 
 pub type hipEvent_t = *mut c_void;
 pub type hipFunction_t = *mut c_void;
@@ -43,6 +44,7 @@ pub const hipErrorContextIsDestroyed: hipError_t = 709;
 pub const hipErrorAssert: hipError_t = 710;
 pub const hipErrorLaunchFailure: hipError_t = 719;
 pub const hipErrorNotSupported: hipError_t = 801;
+pub const hipErrorStreamCaptureImplicit: hipError_t = 906;
 
 pub const hipEventDisableTiming: c_uint = 2;
 pub const hipHostMallocDefault: c_uint = 0;
@@ -54,6 +56,7 @@ pub const hipMemcpyHostToDevice: hipMemcpyKind = 1;
 pub const hipMemcpyDeviceToHost: hipMemcpyKind = 2;
 pub const hipMemcpyDeviceToDevice: hipMemcpyKind = 3;
 pub const hipStreamCaptureModeRelaxed: hipStreamCaptureMode = 2;
+pub const hipStreamCaptureStatusNone: hipStreamCaptureStatus = 0;
 pub const hipStreamNonBlocking: c_uint = 1;
 
 /// The layout that HIP 6 introduced. The fields that we do not read are lumped together.

@@ -18,13 +18,13 @@ pub(crate) struct Point {
 }
 
 /// For each lane, the last of its recordings that is known to come first: a vector clock.
-type Clock = Option<Arc<Vec<u64>>>;
+type VectorClock = Option<Arc<Vec<u64>>>;
 
 /// What an event holds.
 #[derive(Clone)]
 pub(crate) struct Recording {
     pub(crate) point: Point,
-    clock: Clock,
+    clock: VectorClock,
 }
 
 #[derive(Clone, Copy)]
@@ -43,7 +43,7 @@ pub(crate) struct Lane {
     recorded: u64,
     completed: u64,
     steps: VecDeque<(u64, Step)>,
-    clock: Clock,
+    clock: VectorClock,
 }
 
 impl Lane {

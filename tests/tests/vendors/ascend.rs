@@ -67,7 +67,7 @@ fn a_long_unaligned_copy_is_staged_in_pieces() {
 fn a_copy_that_is_in_step_stages_only_its_head() {
     on("ascend", &[], |gpu, driver| {
         let (stream, data) = (gpu.stream()?, pattern(3 * MIB));
-        let (from, mut to) = (stream.alloc_from(&data)?, stream.zeros(data.len())?);
+        let (from, mut to) = (stream.alloc_from(&data)?, stream.alloc(data.len())?);
         stream.copy(from.slice(5..)?, to.slice_mut(5..)?)?;
         assert_eq!(["CopyToHost", "CopyOnDevice"].map(|call| driver.calls(0, call)), [1, 1]);
         assert!(stream.read(to.slice(5..)?)? == data[5..]);
@@ -189,5 +189,45 @@ fn a_chip_that_will_not_name_itself_captures() {
     on("ascend", &[("HEADROOM_STAND_IN_ARCH", "unknown")], |gpu, _| {
         assert_eq!(gpu.info().name, "Ascend NPU");
         gpu.capture(|_| Ok(())).map(drop)
+    });
+}
+
+fn assert_a_task_that_fails_loses_the_device(status: &str) {
+    on("ascend", &[], |gpu, driver| {
+        let stream = gpu.stream()?;
+        driver.command(&format!("lose 0 {status}"));
+        refused(stream.synchronize(), DeviceLost, status);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_task_schedulers_error_loses_the_device() {
+    assert_a_task_that_fails_loses_the_device("507001");
+}
+
+#[test]
+fn a_status_that_we_do_not_know_loses_the_device_if_it_stays() {
+    assert_a_task_that_fails_loses_the_device("507999");
+}
+
+#[test]
+fn a_status_that_does_not_stay_leaves_the_device_usable() {
+    on("ascend", &[], |gpu, driver| {
+        driver.fail_function("aclrtSynchronizeStream", 507999);
+        refused(gpu.stream()?.synchronize(), Other, "507999");
+        round_trip(gpu)
+    });
+}
+
+#[test]
+fn a_long_fill_is_spread_by_copies_on_the_device() {
+    on("ascend", &[MANUAL], |gpu, driver| {
+        let (stream, len) = (gpu.stream()?, 9 * MIB + 77);
+        let mut values = stream.alloc_from(&vec![1_u8; len])?;
+        stream.fill(values.slice_mut(5..len - 3)?, 7)?;
+        assert_ne!(driver.calls(0, "CopyOnDevice"), 0);
+        assert!(stream.read(&values)? == [vec![1; 5], vec![7; len - 8], vec![1; 3]].concat());
+        Ok(())
     });
 }

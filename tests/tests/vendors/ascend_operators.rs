@@ -3,6 +3,7 @@
 use gpu_headroom::ErrorKind::{InvalidInput, OutOfMemory, Unavailable, Unsupported};
 use gpu_headroom::ascend::{self, Operator, RawPlan, RawTensor, Tensor};
 use gpu_headroom::{Buffer, Result, Stream};
+use stand_in_launcher::{StandIn, in_child_with};
 
 use crate::{MANUAL, MIB, SMALL, on, refused};
 
@@ -92,5 +93,21 @@ fn top_k_is_planned_but_a_stand_in_does_not_run_it() {
             refused(run(2), Unsupported, "aclnnTopk: not supported by a stand-in");
             Ok(())
         })
+    });
+}
+
+#[test]
+fn an_older_cann_has_every_operator_in_one_library() {
+    let prepare = |command: &mut _, root: &std::path::Path| {
+        let older = StandIn::build("ascend").unwrap().without_symbol("aclnnTopk", root).unwrap();
+        let folder = older.folder();
+        std::fs::rename(folder.join("libopapi_math.so"), folder.join("libopapi.so")).unwrap();
+        older.apply(command);
+    };
+    in_child_with(prepare, || {
+        let stream = gpu_headroom::open("ascend").unwrap().stream().unwrap();
+        let (from, mut to) = (stream.alloc_from(&[7; 64]).unwrap(), stream.zeros(64).unwrap());
+        copy(&from, &mut to, &[64], &stream).unwrap();
+        assert_eq!(stream.read(&to).unwrap(), [7; 64]);
     });
 }

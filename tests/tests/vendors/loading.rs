@@ -5,7 +5,7 @@ use std::process::Command;
 
 use gpu_core::registry::backend;
 use gpu_headroom::ErrorKind::Unavailable;
-use gpu_headroom::{DriverKind, GraphSupport};
+use gpu_headroom::{DriverKind, Gpu, GraphSupport};
 use stand_in_launcher::{Controls, StandIn, in_child, in_child_with};
 
 use crate::{function, refused, round_trip, tell};
@@ -137,10 +137,27 @@ fn an_ascend_probe_opens_no_device() {
 }
 
 #[test]
-fn an_older_acl_is_probed_by_opening_each_device_for_a_moment() {
+fn an_older_acl_is_probed_by_opening_a_device_for_a_moment() {
     without("ascend", "aclrtGetDeviceInfo", || {
         assert_eq!(backend("ascend").unwrap().probe().unwrap()[1].total_memory, 4 << 30);
         let current = function::<unsafe extern "C" fn(&mut u64) -> i32>("aclrtGetCurrentContext");
         assert_eq!(unsafe { current(&mut 0) }, 107002, "a device was left open");
+    });
+}
+
+#[test]
+fn on_an_older_acl_one_broken_device_leaves_the_others_usable() {
+    without("ascend", "aclrtGetDeviceInfo", || {
+        Controls::attach().unwrap().lose(0);
+        round_trip(&Gpu::builder().backend("ascend").device(1).open().unwrap()).unwrap();
+        assert_eq!(backend("ascend").unwrap().probe().unwrap().len(), 2);
+    });
+}
+
+#[test]
+fn opening_an_ascend_device_touches_no_other() {
+    without("ascend", "aclrtGetDeviceInfo", || {
+        Gpu::builder().backend("ascend").device(1).open().unwrap();
+        assert_eq!(Controls::attach().unwrap().calls(0, "Memory"), 0);
     });
 }

@@ -6,6 +6,7 @@
 mod ascend;
 mod ascend_operators;
 mod loading;
+mod others_captures;
 mod rocm;
 mod rocm_paging;
 

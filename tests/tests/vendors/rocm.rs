@@ -1,6 +1,6 @@
 //! HIP's devices, per-thread state, events and kernels.
 
-use gpu_headroom::ErrorKind::{InvalidInput, OutOfMemory, TooLarge, Unsupported};
+use gpu_headroom::ErrorKind::{DeviceLost, InvalidInput, OutOfMemory, TooLarge, Unsupported};
 use gpu_headroom::rocm::{self, Kernel, Launch, Module};
 use gpu_headroom::{Buffer, Gpu, Repeatable, Result, Stream};
 use stand_in_launcher::in_child;
@@ -43,7 +43,7 @@ fn assert_captures(variables: &[(&str, &str)], expected: bool) {
     on("rocm", variables, |gpu, _| {
         let (stream, mut work) = (gpu.stream()?, Repeatable::new());
         let mut values = stream.zeros::<u8>(2)?;
-        work.run(&stream, |on| on.fill(&mut values, 7))?;
+        work.replay(&stream, &mut values, |on, values| on.fill(values, 7))?;
         assert_eq!((work.is_captured(), stream.read(&values)?), (expected, vec![7, 7]));
         Ok(())
     });
@@ -82,7 +82,7 @@ fn the_threads_device_is_ours_only_while_lending() {
 
 #[test]
 fn our_failures_are_not_left_for_another_library_to_find() {
-    on("rocm", &[MANUAL, SMALL], |gpu, _| {
+    on("rocm", &[MANUAL, SMALL, ("HEADROOM_STAND_IN_VERSION", "60342134")], |gpu, _| {
         let last_error = function::<extern "C" fn() -> i32>("hipGetLastError");
         refused(gpu.device().allocate(1 << 30), OutOfMemory, "hipErrorOutOfMemory (2)");
         assert_eq!(last_error(), 0);
@@ -157,10 +157,50 @@ fn a_kernel_that_cannot_run_says_why() {
         let (from, mut to) = (stream.zeros(8)?, stream.zeros(8)?);
         let mut launch = |kernel: Kernel, shape| copy(&kernel, shape, &from, &mut to, &stream);
         refused(launch(kernel(gpu, "topk")?, ONE_THREAD), Unsupported, "stand-in");
-        let vast = Launch::new([1 << 24, 1, 1], [256, 1, 1]);
-        refused(launch(kernel(gpu, "topk")?, vast), TooLarge, "hipErrorInvalidConfiguration");
         let second = Gpu::builder().backend("rocm").device(1).open()?;
         refused(launch(kernel(&second, "topk")?, ONE_THREAD), InvalidInput, "another device");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_pending_poll_leaves_another_librarys_unread_error_on_hip_7() {
+    on("rocm", &[MANUAL], |gpu, _| {
+        let event = gpu.stream()?.record()?;
+        assert_eq!(function::<extern "C" fn(i32) -> i32>("hipSetDevice")(9), 101);
+        assert!(!event.is_complete()?);
+        assert_eq!(function::<extern "C" fn() -> i32>("hipGetLastError")(), 101);
+        Ok(())
+    });
+}
+
+#[test]
+fn too_many_threads_along_any_axis_are_too_large() {
+    on("rocm", &[], |gpu, _| {
+        let (stream, kernel) = (gpu.stream()?, kernel(gpu, "stand_in_copy")?);
+        let (from, mut to) = (stream.zeros(8)?, stream.zeros(8)?);
+        for axis in 0..3 {
+            let mut vast = ONE_THREAD;
+            (vast.grid[axis], vast.block[axis]) = (1 << 24, 256);
+            refused(copy(&kernel, vast, &from, &mut to, &stream), TooLarge, "grid is too large");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_block_above_the_launch_bounds_is_told_from_a_fault() {
+    on("rocm", &[], |gpu, driver| {
+        let (stream, kernel) = (gpu.stream()?, kernel(gpu, "stand_in_copy")?);
+        let (from, mut to) = (stream.zeros(8)?, stream.zeros(8)?);
+        let wide = Launch::new([1; 3], [512, 1, 1]);
+        refused(copy(&kernel, wide, &from, &mut to, &stream), InvalidInput, "launch bounds");
+        let captured = gpu.capture(|on| copy(&kernel, wide, &from, &mut to, on));
+        refused(captured, InvalidInput, "launch bounds");
+        round_trip(gpu)?;
+
+        driver.command("lose 0 719");
+        refused(copy(&kernel, ONE_THREAD, &from, &mut to, &stream), DeviceLost, "719");
         Ok(())
     });
 }

@@ -93,3 +93,19 @@ fn a_failure_among_a_pages_chunks_never_leaves_it_half_done() {
         Ok(())
     });
 }
+
+#[test]
+fn a_runtime_that_confines_a_fill_to_one_mapping_fails_the_self_test() {
+    let rocm_6_3 = ("HEADROOM_STAND_IN_VERSION", "60342134");
+    assert_segments_are_used(&[PAGING, rocm_6_3], "hipMemsetAsync failed");
+}
+
+#[test]
+fn the_self_test_tries_every_kind_of_work() {
+    on("rocm", &[PAGING], |_, driver| {
+        for call in ["Fill", "CopyToDevice", "CopyOnDevice", "CopyToHost"] {
+            assert_ne!(driver.calls(0, call), 0, "{call}");
+        }
+        Ok(())
+    });
+}

@@ -2,19 +2,21 @@
 
 use gpu_core::ErrorKind::{DeviceLost, HostOutOfMemory, Other, OutOfMemory};
 use gpu_core::{DriverCode, Result};
+use stand_in_launcher::{Controls, StandIn, in_child_with};
 
-use crate::{MIB, assert_error, on_device};
+use crate::{MIB, assert_error, on_device, open};
 
 #[test]
 fn a_failure_at_each_step_of_growth_leaves_the_pool_whole() {
     on_device(&[], |gpu, driver| {
         let stream = gpu.stream()?;
         for function in ["cuMemAddressReserve", "cuMemCreate", "cuMemMap", "cuMemSetAccess"] {
-            // The pool asks for fewer addresses before it gives up.
-            let tries = if function == "cuMemAddressReserve" { 2 } else { 1 };
+            // The pool asks for ever fewer addresses before it gives up.
+            let tries = if function == "cuMemAddressReserve" { 64 } else { 1 };
             (0..tries).for_each(|_| driver.fail_function(function, 999));
             let message = format!("{function} failed with CUDA_ERROR_UNKNOWN (999)");
             assert_error(stream.alloc::<u8>(8 * MIB), Other, &message);
+            driver.clear_faults();
 
             assert_eq!(stream.read(stream.zeros::<u8>(8 * MIB)?.slice(..1)?)?, [0]);
             gpu.trim(0)?;
@@ -69,5 +71,27 @@ fn a_graph_that_cannot_be_instantiated_is_destroyed() {
         driver.fail_function("cuGraphInstantiateWithFlags", 2);
         assert_error(capture(), OutOfMemory, "cuGraphInstantiateWithFlags");
         capture()?.0.launch(&gpu.stream()?)
+    });
+}
+
+#[test]
+fn an_uncorrectable_link_error_loses_the_device() {
+    on_device(&[], |gpu, driver| {
+        let stream = gpu.stream()?;
+        driver.command("lose 0 220");
+        assert_error(stream.synchronize(), DeviceLost, "220");
+        Ok(())
+    });
+}
+
+/// The handle is leaked with its dead context, so this does not look for leaks.
+#[test]
+fn a_lost_device_closes_without_a_panic_from_its_cublas_handle() {
+    let stand_in = |command: &mut _, _: &_| _ = StandIn::build("cuda").unwrap().apply(command);
+    in_child_with(stand_in, || {
+        let stream = open(0).unwrap().stream().unwrap();
+        gpu_headroom_cuda::lend(&stream, |lender| lender.blas().map(drop)).unwrap();
+        Controls::attach().unwrap().lose(0);
+        drop(stream);
     });
 }

@@ -7,7 +7,8 @@ use gpu_core::{Buffer, Result, Stream};
 use gpu_headroom_cuda::cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
 use gpu_headroom_cuda::cudarc::cublas::sys::cublasPointerMode_t::CUBLAS_POINTER_MODE_DEVICE;
 use gpu_headroom_cuda::cudarc::cublas::{Gemm, GemmConfig};
-use gpu_headroom_cuda::cudarc::driver::sys;
+use gpu_headroom_cuda::cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+use gpu_headroom_cuda::cudarc::driver::{result, sys};
 use gpu_headroom_cuda::{self as cuda, CudaDevice};
 use stand_in_launcher::in_child;
 
@@ -146,6 +147,42 @@ fn another_devices_buffer_is_not_lent() {
         let elsewhere = open(1)?.stream()?.alloc::<u8>(1)?;
         let loan = cuda::lend(&gpu.stream()?, |lender| lender.read(&elsewhere).map(drop));
         assert_error(loan, InvalidInput, "another device");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_capture_that_cudarc_begins_gets_none_of_our_work() {
+    on_device(&[], |gpu, _| {
+        let stream = gpu.stream()?;
+        let mut values = stream.zeros::<u8>(2)?;
+        let theirs = cuda::lend(&stream, |lender| Ok(Arc::clone(lender.stream())))?;
+        theirs.begin_capture(CU_STREAM_CAPTURE_MODE_RELAXED).map_err(cuda::error)?;
+        assert_error(stream.fill(&mut values, 7), InvalidInput, "another library is capturing");
+        let loan = cuda::lend(&stream, |lender| lender.write(&mut values).map(drop));
+        assert_error(loan, InvalidInput, "another library is capturing");
+        unsafe {
+            result::stream::end_capture(theirs.cu_stream()).and_then(|g| result::graph::destroy(g))
+        }
+        .map_err(cuda::error)?;
+        assert_eq!(stream.read(&values)?, [0, 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_capture_that_cudarc_begins_under_a_loan_yields_no_graph() {
+    on_device(&[], |gpu, driver| {
+        let stream = gpu.stream()?;
+        let mut values = stream.zeros::<u8>(2)?;
+        cuda::lend(&stream, |lender| {
+            let (theirs, mut loan) = (lender.stream(), lender.write(&mut values)?);
+            theirs.begin_capture(CU_STREAM_CAPTURE_MODE_RELAXED).map_err(cuda::error)?;
+            _ = theirs.memset_zeros(&mut loan);
+            assert!(unsafe { result::stream::end_capture(theirs.cu_stream()) }.is_err());
+            Ok(())
+        })?;
+        assert_eq!(driver.take_violations().len(), 1, "the capture is spoilt on purpose");
         Ok(())
     });
 }

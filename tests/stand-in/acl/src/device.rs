@@ -76,6 +76,9 @@ exports! {
 
     fn aclrtSetDevice(ordinal: i32) {
         let device = machine.device(ordinal)?;
+        if machine.sim(device).is_lost() {
+            return Err(Refusal::Lost);
+        }
         *acl.references.entry(device).or_default() += 1;
         machine.set_current(Some(device));
         Ok(())

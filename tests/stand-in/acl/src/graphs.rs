@@ -14,6 +14,11 @@ exports! {
         machine.begin_capture(stream, mode)
     }
 
+    fn aclmdlRICaptureGetInfo(stream: aclrtStream, is_capturing: *mut u32, model: *mut aclmdlRI) {
+        let stream = stream_in(machine, device, stream)?;
+        machine.write(is_capturing, machine.is_capturing(stream).into())
+    }
+
     fn aclmdlRICaptureEnd(stream: aclrtStream, model: *mut aclmdlRI) {
         let captured = stream_in(machine, device, stream).and_then(|it| machine.end_capture(it))?;
         machine.write(model, captured)

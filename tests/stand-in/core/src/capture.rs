@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use gpu_core::device::{Capture, RawStream};
+use gpu_headroom_sim::SimDevice;
 
 use crate::{Machine, Outcome, Refusal};
 
@@ -123,6 +124,23 @@ impl Machine {
             _ => open.thread == thread::current().id(),
         };
         self.spoil(forbids, "only a relaxed capture allows this call")
+    }
+
+    /// Wraps a call that waits or frees. The simulator forbids those to a thread that is capturing,
+    /// so where the vendor allows them they are made on another.
+    pub(crate) fn waiting<T: Send, F: FnOnce(&SimDevice) -> T + Send>(
+        &self,
+        call: F,
+    ) -> impl FnOnce(&SimDevice) -> T + use<T, F> {
+        let is_exempt = self.relaxed_may_wait
+            && THREAD_MODE.get() == CaptureMode::Relaxed
+            && !self.captures.is_empty();
+        move |sim| match is_exempt {
+            true => {
+                thread::scope(|scope| scope.spawn(|| call(sim)).join()).expect("no call panics")
+            }
+            false => call(sim),
+        }
     }
 
     /// A live stream and its device, for something that cannot be captured.

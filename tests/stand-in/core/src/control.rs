@@ -50,6 +50,9 @@ impl Machine {
             ["return", device, bytes] => self.named(device)?.co_tenant_return(number(bytes)?),
             ["calls", device, call] => self.named(device)?.counters().calls(by_name(CALLS, call)?),
             ["live-bytes", device] => self.named(device)?.live().bytes,
+            ["can-access", device, address] => {
+                self.can_access(number(device)?, number(address)?, 1).into()
+            }
             ["faults"] => {
                 let on_devices = self.devices.iter().map(|sim| sim.counters().faults);
                 self.function_faults + on_devices.sum::<u64>()
@@ -79,6 +82,10 @@ impl Machine {
                 self.devices.iter().for_each(|sim| sim.clear_faults());
             }
             ["lose", device] => self.named(device)?.lose(),
+            ["lose", device, status] => {
+                self.sticky_status = Some(number(status)?);
+                self.named(device)?.lose();
+            }
             ["hold", stream] => self.named_stream(stream).map(|(sim, raw)| sim.hold(raw))?,
             ["resume", stream] => self.named_stream(stream).map(|(sim, raw)| sim.resume(raw))?,
             ["complete"] => self.devices.iter().for_each(|sim| sim.complete_all()),

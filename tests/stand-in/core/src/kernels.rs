@@ -7,6 +7,9 @@ use std::ffi::{CStr, c_char, c_void};
 
 use crate::{Machine, Outcome, Refusal};
 
+/// The most threads in a block of `stand_in_copy`, as if by `__launch_bounds__`.
+const COPY_LAUNCH_BOUNDS: u32 = 256;
+
 /// Added to a module's handle to make that of a kernel.
 const COPY: u64 = 1;
 const ANY_OTHER: u64 = 2;
@@ -39,6 +42,11 @@ impl Machine {
         // SAFETY: the caller's promise.
         let is_copy = unsafe { CStr::from_ptr(name) } == c"stand_in_copy";
         Ok(module + if is_copy { COPY } else { ANY_OTHER })
+    }
+
+    /// Whether a block has more threads than the kernel was compiled for.
+    pub fn exceeds_launch_bounds(&self, kernel: u64, block: [u32; 3]) -> bool {
+        kernel & 0xf == COPY && block.into_iter().fold(1, u32::saturating_mul) > COPY_LAUNCH_BOUNDS
     }
 
     /// Checks a launch, and queues it if it is of `stand_in_copy`.

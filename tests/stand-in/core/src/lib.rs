@@ -14,6 +14,9 @@
 //! |---|---|---|
 //! | `DEVICES` | how many there are; 0 is a driver with no device | 2 |
 //! | `CAPACITY` | the memory of each, such as `512MiB` | 4 GiB |
+//! | `CONTEXT` | what the driver takes of that for itself | 0 |
+//! | `UNREPORTED` | free memory that the reading leaves out, as it does a page cache | 0 |
+//! | `INTEGRATED` | 1 has a CUDA device say that it shares the host's memory | 0 |
 //! | `NAME` | the product name | the vendor's |
 //! | `ARCH` | such as `sm_75` or `gfx950:sramecc+:xnack-`; `unknown` fails the query | the vendor's |
 //! | `VERSION` | the driver's version, in the vendor's numbering | the vendor's |
@@ -38,13 +41,14 @@
 //! | `fail-randomly DEVICE CALL KIND RATE` | each such call fails with that probability |
 //! | `fail-function FUNCTION STATUS` | the next call of that function returns that status |
 //! | `clear-faults` | cancels the three above |
-//! | `lose DEVICE` | its queued work never runs, and its calls return a sticky error |
+//! | `lose DEVICE [STATUS]` | its queued work never runs, and its calls return a sticky error |
 //! | `take DEVICE BYTES`, `return DEVICE BYTES` | a co-tenant takes or returns memory; how much |
 //! | `hold STREAM`, `resume STREAM` | the stream stops advancing by itself, or goes on |
 //! | `complete` | runs all queued work |
 //! | `calls DEVICE CALL` | how many succeeded |
 //! | `faults` | how many calls failed on request |
 //! | `live-bytes DEVICE` | the memory that this process holds |
+//! | `can-access DEVICE ADDRESS` | 1 if that device has been granted the mapping there |
 //! | `violations` | those since the last time of asking, one a line |
 //! | `leaks` | what was not given back, one kind a line |
 
@@ -74,6 +78,9 @@ pub trait Vendor: Default + Send + 'static {
     const ARCHITECTURE: &str;
     /// The default version of the driver.
     const VERSION: i32;
+
+    /// Whether a thread that is capturing may, in relaxed mode, wait for other streams and free.
+    const RELAXED_MAY_WAIT: bool = false;
 
     /// The vendor's status for a refusal.
     fn status(refusal: Refusal) -> i32;
@@ -140,6 +147,7 @@ impl<V: Vendor> Driver<V> {
         match outcome {
             Ok(()) => 0,
             Err(Refusal::Status(status)) => status,
+            Err(Refusal::Lost) if let Some(status) = machine.sticky_status => status,
             Err(refusal) => V::status(refusal),
         }
     }

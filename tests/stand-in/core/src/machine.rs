@@ -32,6 +32,8 @@ pub struct Machine {
     next_handle: u64,
     pub(crate) planned: Vec<(String, i32)>,
     pub(crate) function_faults: u64,
+    /// What a lost device returns, if not the vendor's usual status.
+    pub(crate) sticky_status: Option<i32>,
     pub(crate) violations: Vec<String>,
 
     pub(crate) streams: Table<RawStream>,
@@ -39,6 +41,7 @@ pub struct Machine {
     pub(crate) events: Table<RawEvent>,
     pub(crate) graphs: Table<Arc<RawGraph>>,
     pub(crate) captures: Vec<OpenCapture>,
+    pub(crate) relaxed_may_wait: bool,
     /// Handles to things that only a vendor's own rules know, each with the name of its kind.
     pub(crate) tokens: HashMap<u64, &'static str>,
 
@@ -48,8 +51,8 @@ pub struct Machine {
     pub(crate) reservations: Table<u64>,
     pub(crate) pinned: BTreeMap<u64, (usize, u64)>,
     pub(crate) mappings: BTreeMap<u64, (usize, u64)>,
-    /// The mappings that nothing may touch yet.
-    pub(crate) without_access: Vec<std::ops::Range<u64>>,
+    /// The devices that may touch each mapping.
+    pub(crate) access: HashMap<u64, Vec<usize>>,
 }
 
 impl Machine {
@@ -62,7 +65,9 @@ impl Machine {
                 .progress(settings.progress)
                 .seed(settings.seed.wrapping_add(index as u64))
                 .info(|info| info.index = index);
-            V::tune(device).build()
+            let device = V::tune(device).build();
+            device.co_tenant_take(settings.context);
+            device
         };
         Self {
             devices: (0..settings.devices).map(device).collect(),
@@ -71,19 +76,21 @@ impl Machine {
             next_handle: 0x1000,
             planned: Vec::new(),
             function_faults: 0,
+            sticky_status: None,
             violations: Vec::new(),
             streams: Table::new(),
             default_streams: HashMap::new(),
             events: Table::new(),
             graphs: Table::new(),
             captures: Vec::new(),
+            relaxed_may_wait: V::RELAXED_MAY_WAIT,
             tokens: HashMap::new(),
             pages: Table::new(),
             allocations: Table::new(),
             reservations: Table::new(),
             pinned: BTreeMap::new(),
             mappings: BTreeMap::new(),
-            without_access: Vec::new(),
+            access: HashMap::new(),
         }
     }
 

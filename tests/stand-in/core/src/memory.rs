@@ -23,9 +23,8 @@ impl Machine {
         total: *mut usize,
     ) -> Outcome {
         let memory = self.on(device, |sim| sim.memory())?;
-        unsafe {
-            self.write(free, memory.free as usize).and(self.write(total, memory.total as usize))
-        }
+        let reported = memory.free.saturating_sub(self.settings().unreported);
+        unsafe { self.write(free, reported as usize).and(self.write(total, memory.total as usize)) }
     }
 
     /// Allocates device memory. A size of zero is a violation.
@@ -42,7 +41,7 @@ impl Machine {
         let entry = self.allocations.get(&address).copied();
         let (device, bytes) = self.live(entry, "allocation at", address).map_err(as_bad_value)?;
         let forget = |machine: &mut Self| _ = machine.allocations.remove(&address);
-        self.release(device, |sim| unsafe { sim.free(address, bytes) }, forget)
+        self.release(device, self.waiting(|sim| unsafe { sim.free(address, bytes) }), forget)
     }
 
     /// Allocates pinned memory, which other devices treat as pageable.
@@ -125,26 +124,46 @@ impl Machine {
         let (device, (raw, _)) = self.live(self.pages.get(&page).copied(), "page", page)?;
         self.on(device, |sim| unsafe { sim.map(address, raw, bytes) })?;
         self.mappings.insert(address, (device, bytes));
+        self.access.insert(address, vec![device]);
         Ok(())
     }
 
     /// Maps a page that no work may touch before [`grant_access`](Self::grant_access).
     pub fn map_without_access(&mut self, address: u64, page: u64, bytes: u64) -> Outcome {
         self.map(address, page, bytes)?;
-        self.without_access.push(address..address + bytes);
+        self.access.remove(&address);
         Ok(())
     }
 
-    /// Lets `device` use a run of its whole mappings.
+    /// Lets `device` use a run of whole mappings, its own or a peer's.
     pub fn grant_access(&mut self, device: usize, address: u64, bytes: u64) -> Outcome {
         let (mut reached, end) = (address, address.saturating_add(bytes));
-        while let Some(&(owner, size)) = self.mappings.get(&reached).filter(|_| reached < end) {
-            self.require(owner == device, "the mapping is another device's")?;
+        while let Some(&(_, size)) = self.mappings.get(&reached).filter(|_| reached < end) {
             reached += size;
         }
         self.require(bytes > 0 && reached == end, "the range is not a run of whole mappings")?;
-        self.without_access.retain(|barred| !(address..end).contains(&barred.start));
+        for (&start, _) in self.mappings.range(address..end) {
+            self.access.entry(start).or_default().push(device);
+        }
         Ok(())
+    }
+
+    /// Where each mapping that overlaps a range starts.
+    pub fn mappings_under(&self, address: u64, bytes: u64) -> impl Iterator<Item = u64> {
+        let below_the_end = self.mappings.range(..address.saturating_add(bytes)).rev();
+        below_the_end.take_while(move |(start, (_, size))| **start + size > address).map(|it| *it.0)
+    }
+
+    pub(crate) fn can_access(&self, device: usize, address: u64, bytes: u64) -> bool {
+        let is_granted = |start| self.access.get(&start).is_some_and(|to| to.contains(&device));
+        self.mappings_under(address, bytes).all(is_granted)
+    }
+
+    /// The device whose memory is at `address`.
+    pub(crate) fn owner_of(&self, address: u64) -> Option<usize> {
+        let mut ranges = self.reservations.iter().chain(&self.allocations);
+        let around = ranges.find(|&(&start, &(_, size))| (start..start + size).contains(&address));
+        around.map(|(_, &(device, _))| device)
     }
 
     /// The size of the mapping that starts at `address`.
@@ -162,9 +181,9 @@ impl Machine {
         let (device, _) = self.mapping(address)?;
         let forget = |machine: &mut Self| {
             machine.mappings.remove(&address);
-            machine.without_access.retain(|barred| barred.start != address);
+            machine.access.remove(&address);
         };
-        self.release(device, |sim| unsafe { sim.unmap(address, bytes) }, forget)
+        self.release(device, self.waiting(|sim| unsafe { sim.unmap(address, bytes) }), forget)
     }
 }
 

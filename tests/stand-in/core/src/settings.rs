@@ -10,6 +10,9 @@ use crate::Vendor;
 pub struct Settings {
     pub devices: usize,
     pub capacity: u64,
+    pub(crate) context: u64,
+    pub(crate) unreported: u64,
+    pub integrated: bool,
     pub name: String,
     /// `None` where the query should fail.
     pub architecture: Option<String>,
@@ -26,7 +29,10 @@ impl Settings {
         let architecture = read("ARCH", parse).unwrap_or_else(|| V::ARCHITECTURE.to_owned());
         Self {
             devices: read("DEVICES", parse).unwrap_or(2),
-            capacity: read("CAPACITY", |text| gpu_core::parse_size(text).ok()).unwrap_or(4 << 30),
+            capacity: read("CAPACITY", size).unwrap_or(4 << 30),
+            context: read("CONTEXT", size).unwrap_or(0),
+            unreported: read("UNREPORTED", size).unwrap_or(0),
+            integrated: read("INTEGRATED", switch).unwrap_or(false),
             name: read("NAME", parse).unwrap_or_else(|| V::NAME.to_owned()),
             architecture: Some(architecture).filter(|name| name != "unknown"),
             version: read("VERSION", parse).unwrap_or(V::VERSION),
@@ -51,6 +57,10 @@ fn read<T>(name: &str, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
 
 fn parse<T: std::str::FromStr>(text: &str) -> Option<T> {
     text.parse().ok()
+}
+
+fn size(text: &str) -> Option<u64> {
+    gpu_core::parse_size(text).ok()
 }
 
 fn switch(text: &str) -> Option<bool> {

@@ -48,7 +48,7 @@ impl Machine {
     /// Runs the stream's work.
     pub fn synchronize(&mut self, stream: u64) -> Outcome {
         let (device, raw) = self.running_stream(stream)?;
-        self.on(device, |sim| unsafe { sim.synchronize(raw) })
+        self.on(device, self.waiting(|sim| unsafe { sim.synchronize(raw) }))
     }
 
     /// Runs the work of every stream of a device.
@@ -108,13 +108,13 @@ impl Machine {
     /// Whether the event has completed.
     pub fn poll(&mut self, event: u64) -> Outcome<bool> {
         let (device, raw) = self.event(event)?;
-        self.on(device, |sim| unsafe { sim.poll(raw) })
+        self.on(device, self.waiting(|sim| unsafe { sim.poll(raw) }))
     }
 
     /// Runs the work that the event stands for.
     pub fn wait(&mut self, event: u64) -> Outcome {
         let (device, raw) = self.event(event)?;
-        self.on(device, |sim| unsafe { sim.wait(raw) })
+        self.on(device, self.waiting(|sim| unsafe { sim.wait(raw) }))
     }
 
     /// Makes a stream wait for an event. Another device's event is completed on the spot.
@@ -179,10 +179,25 @@ impl Machine {
         self.on(device, |sim| sim.read(from, target))
     }
 
-    /// Queues a copy between two ranges of the stream's device.
+    /// Queues a copy between two ranges to which the stream's device has access.
     pub fn copy_on_device(&mut self, to: u64, from: u64, bytes: u64, stream: u64) -> Outcome {
         let Some((device, raw)) = self.admit(stream, &[to, from], bytes)? else { return Ok(()) };
+        let is_a_peers = |address| self.owner_of(address).is_some_and(|owner| owner != device);
+        if is_a_peers(to) || is_a_peers(from) {
+            return self.copy_between_devices(to, from, bytes, stream);
+        }
         self.on(device, |sim| unsafe { sim.copy_on_device(to, from, bytes, raw) })
+    }
+
+    /// Copies between any two devices, with no need of access. It waits for the stream, and is
+    /// made at once.
+    pub fn copy_between_devices(&mut self, to: u64, from: u64, bytes: u64, stream: u64) -> Outcome {
+        let owners = self.owner_of(to).zip(self.owner_of(from));
+        let (target, source) = self.live(owners, "device memory at one end, such as", to)?;
+        self.synchronize(stream)?;
+        let mut contents = vec![0; bytes as usize];
+        self.on(source, |sim| sim.read(from, &mut contents))?;
+        self.on(target, |sim| sim.write(to, &contents))
     }
 
     /// Queues setting every byte of a range.
@@ -200,11 +215,8 @@ impl Machine {
     ) -> Outcome<Option<(usize, RawStream)>> {
         let found = self.stream(stream)?;
         self.refuse_if_spoilt(stream)?;
-        let is_barred = |&start: &u64| {
-            let end = start.saturating_add(bytes);
-            self.without_access.iter().any(|barred| start < barred.end && barred.start < end)
-        };
-        self.require(!starts.iter().any(is_barred), "access to a mapping was never granted")?;
+        let is_granted = starts.iter().all(|&start| self.can_access(found.0, start, bytes));
+        self.require(is_granted, "access to a mapping was never granted")?;
         Ok((bytes > 0).then_some(found))
     }
 }

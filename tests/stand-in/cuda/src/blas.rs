@@ -93,7 +93,9 @@ exports! {
     fn cublasDestroy_v2(handle: u64) {
         find(machine, (cuda, device), handle)?;
         cuda.blas.remove(&handle);
-        machine.drop_token(handle)
+        machine.drop_token(handle)?;
+        // It waits for the device, and so learns of a fault.
+        if machine.sim(device).is_lost() { Err(Refusal::Lost) } else { Ok(()) }
     }
 
     fn cublasSetStream_v2(handle: u64, stream: CUstream) {

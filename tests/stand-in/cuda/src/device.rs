@@ -14,7 +14,7 @@ pub(crate) fn context_of(device: usize) -> CUcontext {
     FIRST_CONTEXT + device as u64
 }
 
-fn attribute(machine: &Machine, which: c_uint) -> Outcome<c_int> {
+pub(crate) fn attribute(machine: &Machine, which: c_uint) -> Outcome<c_int> {
     let settings = machine.settings();
     let capability = || {
         let digits = settings.architecture.as_ref().and_then(|name| name.strip_prefix("sm_"));
@@ -25,7 +25,11 @@ fn attribute(machine: &Machine, which: c_uint) -> Outcome<c_int> {
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => capability()? % 10,
         CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED => settings.paging.into(),
         CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED | CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => 1,
-        CU_DEVICE_ATTRIBUTE_INTEGRATED => 0,
+        CU_DEVICE_ATTRIBUTE_INTEGRATED => settings.integrated.into(),
+        // Of the architectures, only those of the data centre have it.
+        CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED => {
+            (capability()? % 10 == 0).into()
+        }
         _ => return Err(Refusal::Unsupported),
     })
 }

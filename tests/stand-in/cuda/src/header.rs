@@ -21,6 +21,7 @@ pub(crate) const CU_DEVICE_ATTRIBUTE_INTEGRATED: c_uint = 18;
 pub(crate) const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_uint = 75;
 pub(crate) const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_uint = 76;
 pub(crate) const CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_uint = 102;
+pub(crate) const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: c_uint = 110;
 pub(crate) const CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: c_uint = 115;
 pub(crate) const CU_EVENT_BLOCKING_SYNC: c_uint = 1;
 pub(crate) const CU_EVENT_DISABLE_TIMING: c_uint = 2;
@@ -49,6 +50,7 @@ pub(crate) struct CUmemAccessDesc {
 }
 
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub(crate) struct CUmemAllocationProp {
     pub(crate) r#type: c_uint,
     pub(crate) requestedHandleTypes: c_uint,

@@ -2,7 +2,7 @@
 //!
 //! To the core's rules it adds those of `cuda.h`: `cuInit` comes first, most calls need a current
 //! context that is still retained, a stream is used in its own context, flags and descriptions hold
-//! only defined values, and a new mapping has no access.
+//! only defined values, and no device has access to a new mapping.
 
 mod blas;
 mod device;
@@ -27,6 +27,8 @@ struct Cuda {
     is_initialised: bool,
     /// How many references each device's primary context has.
     retained: HashMap<usize, u32>,
+    /// Each page's device and flags.
+    pages: HashMap<u64, (usize, [u8; 8])>,
     blas: HashMap<u64, blas::Handle>,
 }
 
@@ -34,6 +36,7 @@ impl Vendor for Cuda {
     const NAME: &str = "Stand-in NVIDIA GPU";
     const ARCHITECTURE: &str = "sm_90";
     const VERSION: i32 = 13000;
+    const RELAXED_MAY_WAIT: bool = true;
 
     fn status(refusal: Refusal) -> i32 {
         match refusal {

@@ -4,9 +4,13 @@ use std::ffi::{c_uint, c_ulonglong, c_void};
 
 use stand_in_core::{Machine, Outcome, Refusal, exports};
 
+use crate::device::attribute;
 use crate::header::*;
 use crate::streams::stream_in;
 use crate::{after_init, in_context};
+
+/// Where `gpuDirectRDMACapable` is among an allocation's flags.
+const RDMA_FLAG: usize = 1;
 
 fn device_at(machine: &mut Machine, location: CUmemLocation) -> Outcome<usize> {
     machine.require(location.r#type == CU_MEM_LOCATION_TYPE_DEVICE, "the location is no device")?;
@@ -19,7 +23,7 @@ fn device_for(machine: &mut Machine, kind: Option<&CUmemAllocationProp>) -> Outc
         kind.r#type == CU_MEM_ALLOCATION_TYPE_PINNED
             && kind.requestedHandleTypes == 0
             && kind.win32HandleMetaData.is_null()
-            && kind.allocFlags == [0; 8]
+            && matches!(kind.allocFlags, [0, 0 | 1, 0, 0, 0, 0, 0, 0])
     };
     match kind.filter(is_ordinary) {
         Some(kind) => device_at(machine, kind.location),
@@ -86,7 +90,7 @@ exports! {
 }
 
 exports! {
-    use after_init as |machine, _|;
+    use after_init as |machine, cuda|;
 
     // Nothing is cached, so a device's pool is only a name.
     fn cuDeviceGetDefaultMemPool(pool: *mut u64, device: CUdevice) {
@@ -124,12 +128,26 @@ exports! {
     ) {
         machine.require(flags == 0, "the flags are not zero")?;
         let device = device_for(machine, kind.as_ref())?;
+        let flags = (*kind).allocFlags;
+        let has_rdma = attribute(machine, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+        machine.require(flags[RDMA_FLAG] == 0 || has_rdma == Ok(1), "the device has no RDMA")?;
         let created = machine.create_page(device, bytes as u64)?;
+        cuda.pages.insert(created, (device, flags));
         machine.write(page, created)
     }
 
+    fn cuMemGetAllocationPropertiesFromHandle(
+        kind: *mut CUmemAllocationProp,
+        page: CUmemGenericAllocationHandle,
+    ) {
+        let &(device, flags) = cuda.pages.get(&page).ok_or(Refusal::BadValue)?;
+        let location = CUmemLocation { r#type: CU_MEM_LOCATION_TYPE_DEVICE, id: device as _ };
+        let r#type = CU_MEM_ALLOCATION_TYPE_PINNED;
+        machine.write(kind, CUmemAllocationProp { r#type, location, allocFlags: flags, ..std::mem::zeroed() })
+    }
+
     fn cuMemRelease(page: CUmemGenericAllocationHandle) {
-        machine.destroy_page(page)
+        machine.destroy_page(page).map(|()| _ = cuda.pages.remove(&page))
     }
 
     fn cuMemMap(

@@ -106,6 +106,18 @@ exports! {
         machine.copy_on_device(to, from, bytes as u64, on)
     }
 
+    fn cuMemcpyPeerAsync(
+        to: CUdeviceptr,
+        to_context: CUcontext,
+        from: CUdeviceptr,
+        from_context: CUcontext,
+        bytes: usize,
+        on: CUstream,
+    ) {
+        let on = stream_in(machine, device, on)?;
+        machine.copy_between_devices(to, from, bytes as u64, on)
+    }
+
     fn cuMemsetD8Async(address: CUdeviceptr, value: c_uchar, bytes: usize, on: CUstream) {
         let on = stream_in(machine, device, on)?;
         machine.fill(address, value, bytes as u64, on)

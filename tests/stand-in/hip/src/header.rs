@@ -67,6 +67,7 @@ stand_in_core::statuses! {
     hipErrorInvalidHandle = 400, c"invalid resource handle";
     hipErrorNotReady = 600, c"device not ready";
     hipErrorIllegalAddress = 700, c"an illegal memory access was encountered";
+    hipErrorLaunchFailure = 719, c"unspecified launch failure";
     hipErrorNotSupported = 801, c"operation not supported by a stand-in driver";
     hipErrorStreamCaptureUnsupported = 900, c"operation not permitted during a capture";
     hipErrorStreamCaptureInvalidated = 901, c"the capture has already failed";

@@ -5,8 +5,8 @@ use std::ffi::{c_char, c_uint, c_ulonglong, c_void};
 use stand_in_core::{Refusal, exports};
 
 use crate::header::*;
-use crate::on_device;
 use crate::streams::resolve;
+use crate::{ROCM_7, on_device};
 
 exports! {
     use on_device as |machine, (_, device)|;
@@ -18,6 +18,11 @@ exports! {
     fn hipStreamBeginCapture(stream: hipStream_t, mode: c_uint) {
         let (stream, mode) = (resolve(machine, device, stream)?, machine.capture_mode(Some(mode))?);
         machine.begin_capture(stream, mode)
+    }
+
+    fn hipStreamIsCapturing(stream: hipStream_t, is_capturing: *mut c_uint) {
+        let stream = resolve(machine, device, stream)?;
+        machine.write(is_capturing, machine.is_capturing(stream).into())
     }
 
     fn hipStreamEndCapture(stream: hipStream_t, graph: *mut hipGraph_t) {
@@ -71,11 +76,21 @@ exports! {
         arguments: *mut *mut c_void,
         extra: *mut *mut c_void,
     ) {
-        blocks_x.checked_mul(threads_x).ok_or(Refusal::Status(hipErrorInvalidConfiguration))?;
+        let (grid, block) = ([blocks_x, blocks_y, blocks_z], [threads_x, threads_y, threads_z]);
+        // Only an older runtime tells too many threads from any other bad value, and only along x.
+        match (0..3).find(|&axis| grid[axis].checked_mul(block[axis]).is_none()) {
+            Some(0) if machine.settings().version < ROCM_7 => {
+                return Err(Refusal::Status(hipErrorInvalidConfiguration));
+            }
+            Some(_) => return Err(Refusal::BadValue),
+            None if machine.exceeds_launch_bounds(kernel, block) => {
+                return Err(Refusal::Status(hipErrorLaunchFailure));
+            }
+            None => {}
+        }
         let on = resolve(machine, device, on)?;
         let owner = machine.device_of_stream(on)?;
         machine.require(owner == device, "the stream is not the current device's")?;
-        let (grid, block) = ([blocks_x, blocks_y, blocks_z], [threads_x, threads_y, threads_z]);
         machine.launch_kernel(kernel, grid, block, arguments, on)
     }
 }

@@ -1,14 +1,15 @@
 //! A stand-in for `libamdhip64`. `stand-in-core` lists its settings and commands.
 //!
 //! To the core's rules it adds those of HIP's header and source. A thread starts on device 0, and
-//! keeps its last error. A free waits for the whole device, and destroying a stream waits for its
+//! keeps its last error, which before HIP 7 may be "not ready". A free waits for the whole device, and destroying a stream waits for its
 //! work. An event needs the stream that it was recorded on, alive and not capturing.
 //!
-//! It also has three defects that were reported in ROCm's virtual memory:
+//! It also has the defects that were found in ROCm's virtual memory:
 //!
 //! | Where | Defect |
 //! |---|---|
 //! | always | access is refused to a mapping whose size is not that of the first |
+//! | `VERSION` below 60400000 | a fill may not leave its mapping |
 //! | `VERSION=60443482` (ROCm 6.4.0) | released memory never returns |
 //! | `ARCH=gfx1201` | the first fill after a mapping is lost |
 
@@ -24,6 +25,9 @@ use std::collections::HashMap;
 use stand_in_core::{Driver, Machine, Outcome, Refusal, SimBuilder, Vendor};
 
 use crate::header::*;
+
+const ROCM_6_4: i32 = 60_400_000;
+const ROCM_7: i32 = 70_000_000;
 
 static DRIVER: Driver<Hip> = Driver::new();
 
@@ -67,8 +71,12 @@ impl Vendor for Hip {
 
 /// Enters a function that needs no device.
 fn any_time(function: &'static str, body: impl FnOnce(&mut Machine, &mut Hip) -> Outcome) -> i32 {
-    let status = DRIVER.enter(function, body);
-    if status != hipSuccess {
+    let mut is_hip_7 = true;
+    let status = DRIVER.enter(function, |machine, hip| {
+        is_hip_7 = machine.settings().version >= ROCM_7;
+        body(machine, hip)
+    });
+    if status != hipSuccess && !(is_hip_7 && status == hipErrorNotReady) {
         LAST_ERROR.set(status);
     }
     status

@@ -7,7 +7,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use stand_in_core::{Machine, Outcome, Refusal, exports};
 
 use crate::header::*;
-use crate::{Hip, on_device};
+use crate::{Hip, ROCM_6_4, on_device};
 
 /// The stream that `handle` names on a thread whose device is `device`.
 pub(crate) fn resolve(machine: &mut Machine, device: usize, handle: hipStream_t) -> Outcome<u64> {
@@ -107,6 +107,10 @@ exports! {
         let loses_writes = machine.settings().architecture.as_deref() == Some("gfx1201");
         if std::mem::take(&mut hip.has_fresh_mapping) && loses_writes {
             return Ok(());
+        }
+        let is_confined = machine.settings().version < ROCM_6_4;
+        if is_confined && machine.mappings_under(memory as u64, bytes as u64).count() > 1 {
+            return Err(Refusal::BadValue);
         }
         let on = resolve(machine, device, on)?;
         machine.fill(memory as u64, value as u8, bytes as u64, on)

@@ -50,7 +50,7 @@ const VENDORS: [Vendor; 3] = [
     Vendor {
         backend: "ascend",
         package: "stand-in-acl",
-        names: &["libacl_rt.so", "libascendcl.so", "libopapi.so"],
+        names: &["libacl_rt.so", "libascendcl.so", "libnnopbase.so", "libopapi_math.so"],
     },
 ];
 

@@ -1,4 +1,4 @@
-//! A stream: one thread that runs jobs in order.
+//! A stream: one thread that runs kernels in order.
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
@@ -11,12 +11,12 @@ use gpu_core::{Error, ErrorKind, Result};
 use parking_lot::{Mutex, RwLock};
 
 /// Shared, because a graph runs it again on every launch.
-pub(crate) type Job = Arc<Mutex<dyn FnMut() + Send>>;
+pub(crate) type Kernel = Arc<Mutex<dyn FnMut() + Send>>;
 
-/// Whether a job has panicked, which loses the device as a faulting kernel would.
+/// Whether a kernel has panicked, which loses the device as a faulting kernel would.
 #[derive(Default)]
 pub(crate) struct Health {
-    /// Read while a job runs, so that the loss is announced only when none does.
+    /// Read while a kernel runs, so that the loss is announced only when none does.
     running: RwLock<()>,
     lost: OnceLock<Error>,
 }
@@ -26,11 +26,11 @@ impl Health {
         self.lost.get().cloned().map_or(Ok(()), Err)
     }
 
-    fn run(&self, job: Job) {
+    fn run(&self, kernel: Kernel) {
         let outcome = panic::catch_unwind(AssertUnwindSafe(move || {
             let _running = self.running.read();
             if self.lost.get().is_none() {
-                job.lock()();
+                kernel.lock()();
             }
         }));
         if let Err(payload) = outcome {
@@ -58,7 +58,7 @@ struct Progress {
 pub(crate) struct Point {
     progress: Arc<Progress>,
     steps: u64,
-    worker: ThreadId,
+    thread: ThreadId,
 }
 
 impl Point {
@@ -74,7 +74,7 @@ impl Point {
 
     pub(crate) fn wait(&self) -> Result<()> {
         while let Some(listener) = self.listen() {
-            if thread::current().id() == self.worker {
+            if thread::current().id() == self.thread {
                 return Err(Error::invalid_input("work on a host stream cannot wait for itself"));
             }
             listener.wait();
@@ -90,19 +90,19 @@ impl Point {
 }
 
 pub(crate) enum Step {
-    Run(Job),
+    Run(Kernel),
     Await(Point),
 }
 
 /// The sending end of a stream. Once it is dropped, the thread finishes its steps and ends.
-pub(crate) struct Worker {
+pub(crate) struct Sender {
     steps: mpsc::Sender<Step>,
     end: Point,
-    /// The jobs so far, while a graph is being captured.
-    pub(crate) capture: Option<Vec<Job>>,
+    /// The kernels so far, while a graph is being captured.
+    pub(crate) capture: Option<Vec<Kernel>>,
 }
 
-impl Worker {
+impl Sender {
     pub(crate) fn spawn(health: Arc<Health>) -> Result<Self> {
         let (steps, queue) = mpsc::channel();
         let progress = Arc::<Progress>::default();
@@ -111,7 +111,7 @@ impl Worker {
             // Steps are counted off after a loss too, which is what wakes their waiters.
             for step in queue {
                 match step {
-                    Step::Run(job) => health.run(job),
+                    Step::Run(kernel) => health.run(kernel),
                     Step::Await(point) => _ = point.wait(),
                 }
                 shared.steps_done.fetch_add(1, Ordering::Release);
@@ -123,13 +123,13 @@ impl Worker {
             let message = "cannot start a thread for a stream";
             Error::new(ErrorKind::HostOutOfMemory, message).with_source(cause)
         })?;
-        let end = Point { progress, steps: 0, worker: thread.thread().id() };
+        let end = Point { progress, steps: 0, thread: thread.thread().id() };
         Ok(Self { steps, end, capture: None })
     }
 
     pub(crate) fn push(&mut self, step: Step) -> Result<()> {
         match (&mut self.capture, step) {
-            (Some(jobs), Step::Run(job)) => jobs.push(job),
+            (Some(kernels), Step::Run(kernel)) => kernels.push(kernel),
             (Some(_), Step::Await(_)) => return Err(not_while_capturing()),
             (None, step) => {
                 let ended = |_| Error::new(ErrorKind::Other, "a host stream's thread has ended");
