@@ -59,7 +59,7 @@ impl<E> Cause<E> {
 /// A failed call: its error, and what the classifier made of it.
 pub struct Fault<E> {
     cause: Cause<E>,
-    pub(crate) verdict: Verdict,
+    pub(crate) verdict: Box<Verdict>,
 }
 
 impl<E> Fault<E> {
@@ -82,7 +82,20 @@ impl<E> Fault<E> {
     fn new(cause: Cause<E>, verdict: Option<Verdict>) -> Self {
         let unrecognised =
             || Verdict::new(Class::Other, "unrecognised", cause.as_error().to_string());
-        Self { verdict: verdict.unwrap_or_else(unrecognised), cause }
+        Self { verdict: Box::new(verdict.unwrap_or_else(unrecognised)), cause }
+    }
+
+    /// What the classifier made of it.
+    pub fn verdict(&self) -> &Verdict {
+        &self.verdict
+    }
+
+    /// The step's own error, unless the call failed outside the step.
+    pub fn into_step_error(self) -> Option<E> {
+        match self.cause {
+            Cause::Step(error, _) => Some(error),
+            Cause::Other(_) => None,
+        }
     }
 
     /// What kind of failure it was.
@@ -103,6 +116,11 @@ impl<E> fmt::Debug for Fault<E> {
 pub enum Stop {
     /// A call failed in a way that a smaller batch cannot help.
     Failed,
+    /// One item fails alone in such a way.
+    ItemFailed {
+        /// Its position among the job's items.
+        index: usize,
+    },
     /// A failure that may or may not be lack of memory persisted down to the smallest batch.
     StillSuspected {
         /// The first item of that batch.
@@ -118,9 +136,9 @@ pub enum Stop {
         /// How long the job waited.
         waited: Duration,
     },
-    /// The policy gave up.
+    /// Trying again is of no use.
     GaveUp {
-        /// Its reason.
+        /// Why.
         reason: &'static str,
     },
     /// The step did not return one result for each item.
@@ -136,10 +154,23 @@ pub enum Stop {
     Setup,
 }
 
+impl Stop {
+    /// The item that is to blame, if one is.
+    pub fn item(self) -> Option<usize> {
+        match self {
+            Self::ItemFailed { index }
+            | Self::StillSuspected { index }
+            | Self::ItemNeverFits { index } => Some(index),
+            _ => None,
+        }
+    }
+}
+
 impl fmt::Display for Stop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Failed => write!(f, "a batch failed"),
+            Self::ItemFailed { index } => write!(f, "item {index} fails"),
             Self::StillSuspected { index } => write!(
                 f,
                 "the smallest batch still fails at item {index}; lack of memory is suspected, \
@@ -151,7 +182,7 @@ impl fmt::Display for Stop {
             Self::NothingFits { waited } => {
                 write!(f, "not even the smallest batch fits, after waiting {waited:.1?} for memory")
             }
-            Self::GaveUp { reason } => write!(f, "the batch policy gave up ({reason})"),
+            Self::GaveUp { reason } => write!(f, "the job gave up: {reason}"),
             Self::WrongCount { items, results } => {
                 write!(f, "the step returned {results} results for {items} items")
             }
@@ -173,13 +204,13 @@ struct Details<E> {
 
 impl<E> JobError<E> {
     /// A job ended for the reason `stop`, after `fault`, having done what `report` says.
-    pub fn new(stop: Stop, fault: Option<Fault<E>>, report: Report) -> Self {
-        let (cause, verdict) = fault.map(|fault| (fault.cause, fault.verdict)).unzip();
+    pub(crate) fn new(stop: Stop, fault: Option<Fault<E>>, report: Report) -> Self {
+        let (cause, verdict) = fault.map(|fault| (fault.cause, *fault.verdict)).unzip();
         Self(Box::new(Details { stop, cause, verdict, report }))
     }
 
     /// As [`new`](Self::new), for an `error` that no call returned and so has no verdict.
-    pub fn outside(
+    pub(crate) fn outside(
         stop: Stop,
         error: impl Into<Box<dyn StdError + Send + Sync>>,
         report: Report,
@@ -188,7 +219,8 @@ impl<E> JobError<E> {
         Self(Box::new(Details { stop, cause, verdict: None, report }))
     }
 
-    pub(crate) fn setup(error: Error) -> Self {
+    /// A job that could not start.
+    pub fn setup(error: Error) -> Self {
         Self::outside(Stop::Setup, error, Report::default())
     }
 

@@ -21,6 +21,22 @@ pub enum Sort {
     All,
 }
 
+/// What a job does about an error that a smaller batch is not known to help.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnError {
+    /// Ends at once.
+    #[default]
+    Stop,
+    /// Halves the batch until it has the item that fails, and ends there.
+    Find,
+    /// Finds that item and skips it, as one of [`Options::max_skipped`].
+    Skip,
+}
+
+/// One successful call: the index of its first item, and how many it had.
+pub type Cut = (usize, usize);
+
 /// The settings of a job. They hold for every policy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -31,12 +47,23 @@ pub struct Options {
     pub max_size: usize,
     /// Sizes are multiples of this, except for the last batch and after that many have failed.
     pub multiple_of: usize,
+    /// The only sizes to run, the last batch aside, for a step that compiles for each. Empty for any.
+    pub sizes: Vec<usize>,
+    /// Whether the step pads a short batch to the next of `sizes`.
+    pub pad: bool,
     /// A size to use in place of the policy's. It still shrinks on failure.
     pub fixed_size: Option<usize>,
     /// The order in which items run.
     pub sort: Sort,
     /// How many items that never fit may be skipped. By default none: the first stops the job.
     pub max_skipped: usize,
+    /// What to do about any other error.
+    pub on_error: OnError,
+    /// Whether [`Report::cuts`](crate::Report::cuts) lists the batches.
+    pub record: bool,
+    /// The batches of an earlier run over the same items, to run again exactly. If one of them
+    /// fails, the job ends.
+    pub replay: Vec<Cut>,
     /// How long to wait for memory when nothing fits. By default a minute, or a second where the
     /// readings show that no other process holds any of it.
     pub patience: Option<Duration>,
@@ -52,9 +79,14 @@ impl Default for Options {
             min_size: 1,
             max_size: usize::MAX,
             multiple_of: 1,
+            sizes: Vec::new(),
+            pad: false,
             fixed_size: None,
             sort: Sort::Never,
             max_skipped: 0,
+            on_error: OnError::Stop,
+            record: false,
+            replay: Vec::new(),
             patience: None,
             look_ahead: None,
         }
@@ -85,9 +117,21 @@ impl Options {
             ("fixed_size", self.fixed_size.unwrap_or(1)),
             ("look_ahead", self.look_ahead.unwrap_or(1)),
             ("the sorting window", self.window()),
+            ("each of sizes", self.sizes.iter().copied().min().unwrap_or(1)),
         ];
         if let Some((name, _)) = counts.iter().find(|(_, count)| *count == 0) {
             return Err(Error::invalid_input(format!("{name} must be at least 1")));
+        }
+        if self.pad && self.sizes.is_empty() {
+            return Err(Error::invalid_input("pad needs the sizes to pad to"));
+        }
+        let is_allowed = |size: &usize| {
+            (self.min_size..=self.max_size).contains(size) && size.is_multiple_of(self.multiple_of)
+        };
+        if let Some(size) = self.sizes.iter().find(|size| !is_allowed(size)) {
+            return Err(Error::invalid_input(format!(
+                "the size {size} goes against min_size, max_size or multiple_of"
+            )));
         }
         let most = self.max_size.min(self.look_ahead.unwrap_or(usize::MAX));
         match self.min_size.checked_next_multiple_of(self.multiple_of) {
@@ -106,17 +150,5 @@ impl Options {
             Sort::Window(items) => items,
             Sort::All => usize::MAX,
         }
-    }
-
-    /// The least size that is also a multiple.
-    pub(crate) fn least_batch(&self) -> usize {
-        self.min_size.next_multiple_of(self.multiple_of)
-    }
-
-    /// The allowed size that is nearest to `wanted`, when `waiting` items could run.
-    pub(crate) fn bound(&self, wanted: usize, waiting: usize, are_last: bool) -> usize {
-        let size = wanted.clamp(self.min_size, self.max_size).min(waiting);
-        let rounded = size - size % self.multiple_of;
-        if rounded < self.min_size || (are_last && size == waiting) { size } else { rounded }
     }
 }

@@ -5,6 +5,8 @@ use std::ops::Deref;
 
 use gpu_core::classify::Verdict;
 
+use crate::Cut;
+
 /// A job's progress so far, or its whole story once it has ended.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -21,15 +23,17 @@ pub struct Report {
     pub size: usize,
     /// Every size that was tried.
     pub sizes: BTreeSet<usize>,
+    /// The successful calls in order, if [`Options::record`](crate::Options::record) is set.
+    pub cuts: Vec<Cut>,
     /// The most bytes that a successful call used, where there are readings.
     pub peak: Option<u64>,
-    /// The items that never fit and were left out, by rising index.
+    /// The items that were left out, by rising index.
     pub skipped: Vec<Skipped>,
     /// The devices that dropped out, by their position in the job.
     pub lost: Vec<usize>,
 }
 
-/// An item that was left out because it does not fit even alone.
+/// An item that was left out because it fails even alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Skipped {
@@ -48,7 +52,7 @@ pub struct Results<R> {
 
 impl<R> Results<R> {
     /// The `values` that the job of `report` delivered.
-    pub fn new(values: Vec<R>, report: Report) -> Self {
+    pub(crate) fn new(values: Vec<R>, report: Report) -> Self {
         Self { values, report }
     }
 

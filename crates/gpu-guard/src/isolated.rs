@@ -2,26 +2,31 @@
 
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
-use std::env;
 use std::error::Error as StdError;
 use std::io::{self, Write};
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::os::unix::process::{CommandExt, parent_id};
+use std::path::PathBuf;
 use std::process::{self, Command};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
+use std::{env, fs};
 
-use gpu_batch::job::{Fault, Job, Next};
-use gpu_batch::{Adaptive, JobError, Options, Report, Results, SinkResult, Stop};
+use gpu_batch::job::{Attempt, Fault, Settled};
+use gpu_batch::meter::{DeviceMeter, HostMeter, Meter, Refusal};
+use gpu_batch::{
+    Called, Drive, Feed, JobError, Options, Report, Results, Runner, SinkResult, Sizer,
+    catch_out_of_memory,
+};
 use gpu_classify::Classifier;
-use gpu_core::classify::Failure;
-use gpu_core::policy::Outcome;
+use gpu_core::classify::{Class, Failure};
+use gpu_core::policy::{BatchShape, Headroom, Outcome};
 use gpu_core::{Context, ErrorClassifier, Stream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::worker::{Parent, Worker, WorkerError};
+use crate::worker::{Parent, Readings, Worker, WorkerError};
 
 /// Tells a worker its parent's id and the step to serve.
 const ROLE_VARIABLE: &str = "HEADROOM_WORKER";
@@ -34,7 +39,8 @@ pub type BoxError = Box<dyn StdError + Send + Sync>;
 ///
 /// The child is this same program with the same arguments. In it, the constructor runs the step
 /// and never returns, so **make every `Isolated` at the top of `main`**: what comes before it
-/// runs again in each child.
+/// runs again in each child. If that has created a file, which each child would empty again, jobs
+/// are refused.
 ///
 /// ```no_run
 /// # use gpu_guard::{BoxError, Isolated};
@@ -55,10 +61,13 @@ pub type BoxError = Box<dyn StdError + Send + Sync>;
 /// ```
 ///
 /// A step may run more than once for an item, but each result is delivered once, in order. The
-/// child stays for the next job, until this is dropped.
+/// child, and what was learned of sizes, stay for the next job.
 #[must_use = "nothing happens until a job is run"]
 pub struct Isolated<T, R> {
     worker: Worker,
+    /// A file that the program had created before it made this.
+    created_earlier: Option<PathBuf>,
+    sizer: Sizer,
     options: Options,
     length: Box<dyn FnMut(&T) -> usize + Send>,
     results: PhantomData<fn() -> R>,
@@ -74,6 +83,16 @@ where
     where
         Step: FnMut(Vec<T>) -> Result<Vec<R>, BoxError>,
     {
+        Self::serving(name, || Ok((setup()?, HostMeter::new(Refusal::Aborts))))
+    }
+
+    fn serving<Step, M: Meter>(
+        name: &str,
+        setup: impl FnOnce() -> Result<(Step, M), BoxError>,
+    ) -> Self
+    where
+        Step: FnMut(Vec<T>) -> Result<Vec<R>, BoxError>,
+    {
         let name = unique(name);
         if step_to_serve().as_ref() == Some(&name) {
             let served = Parent::connect().and_then(|parent| serve(parent, setup));
@@ -85,6 +104,8 @@ where
         }
         Self {
             worker: Worker::new(move || this_program(&name)),
+            created_earlier: file_being_written(),
+            sizer: Sizer::default(),
             options: Options::default(),
             length: Box::new(|_| 1),
             results: PhantomData,
@@ -103,20 +124,22 @@ where
     where
         Step: FnMut(Vec<T>) -> Result<Vec<R>, BoxError>,
     {
-        Self::new(name, || {
+        Self::serving(name, || {
             let device = open()?;
-            let stream = device.stream()?;
+            let (stream, meter) = (device.stream()?, DeviceMeter::new((*device).clone()));
             let mut step = setup(stream.clone())?;
-            Ok(move |items| {
-                let returned = step(items);
-                // A fault in the queued work is the cause of whatever the step saw.
-                stream.synchronize().map_err(BoxError::from).and(returned).inspect_err(|error| {
-                    let verdict = Classifier::for_program().verdict(&failure(error));
-                    if verdict.class.smaller_batch_can_help() {
-                        let _ = device.trim(0);
+            let settled_step = move |items| {
+                let _stays_open = &device;
+                match (step(items), stream.synchronize()) {
+                    (Ok(_), Err(error)) => Err(error.into()),
+                    // Whatever the step made of a lost device, the loss is the cause.
+                    (_, Err(lost)) if Class::from(lost.kind()) == Class::DeviceLost => {
+                        Err(lost.into())
                     }
-                })
-            })
+                    (returned, _) => returned,
+                }
+            };
+            Ok((settled_step, meter))
         })
     }
 
@@ -148,12 +171,7 @@ where
         &mut self,
         items: impl IntoIterator<Item: Borrow<T>>,
     ) -> Result<Results<R>, JobError<WorkerError>> {
-        let mut values = Vec::new();
-        let report = self.run_into(items, |_, result| {
-            values.push(result);
-            Ok(())
-        })?;
-        Ok(Results::new(values, report))
+        self.drive(items.into_iter())?.into_results()
     }
 
     /// As [`run`](Self::run), but hands each result to `sink`, with its item's index, as soon as
@@ -161,59 +179,62 @@ where
     pub fn run_into(
         &mut self,
         items: impl IntoIterator<Item: Borrow<T>>,
-        mut sink: impl FnMut(usize, R) -> SinkResult,
+        sink: impl FnMut(usize, R) -> SinkResult,
     ) -> Result<Report, JobError<WorkerError>> {
-        let mut job =
-            self.job().map_err(|error| JobError::outside(Stop::Setup, error, Report::default()))?;
-        let Self { worker, length, .. } = self;
-        let mut source = items.into_iter().map(|item| {
-            let length = length(item.borrow());
-            (item, length)
-        });
-        loop {
-            let next = job.next(0, None, &mut source);
-            let delivered = job.ready().try_for_each(|(index, result)| sink(index, result));
-            let end = |stop, error: BoxError| JobError::outside(stop, error, job.report().clone());
-            delivered.map_err(|error| end(Stop::Sink, error))?;
-            match next? {
-                Next::Run(attempt) => match call(worker, attempt.items()) {
-                    Ok(Ok(results)) => {
-                        job.succeeded(attempt, results, Outcome::new(worker.last_call()));
-                    }
-                    Ok(Err(error)) => worker.recover_as(&mut job, attempt, error, Fault::step)?,
-                    Err(error) => return Err(end(Stop::Failed, error)),
-                },
-                Next::Wait(pause) => std::thread::sleep(pause),
-                Next::Idle | Next::Done => return Ok(job.report().clone()),
-            }
-            // Before `next`, which may block on the source.
-            let delivered = job.ready().try_for_each(|(index, result)| sink(index, result));
-            delivered
-                .map_err(|error| JobError::outside(Stop::Sink, error, job.report().clone()))?;
-        }
+        self.drive(items.into_iter())?.into_sink(sink)
     }
 
-    fn job<Item>(&self) -> gpu_core::Result<Job<Item, R, WorkerError>> {
+    #[expect(clippy::type_complexity, reason = "it is only ever run")]
+    fn drive<I: Iterator<Item: Borrow<T>>>(
+        &mut self,
+        items: I,
+    ) -> Result<Drive<'_, I, R, WorkerError, InWorker<'_, T>, &mut Sizer>, JobError<WorkerError>>
+    {
         if let Some(name) = step_to_serve() {
-            return Err(gpu_core::Error::invalid_input(format!(
+            return Err(JobError::setup(gpu_core::Error::invalid_input(format!(
                 "the worker for {name:?} tried to run a job itself; make every `Isolated` before \
                  running any"
-            )));
+            ))));
         }
-        Job::new(self.options.clone().with_env()?, vec![Box::new(Adaptive::new())])
+        if let Some(file) = &self.created_earlier {
+            return Err(JobError::setup(gpu_core::Error::invalid_input(format!(
+                "{} was opened for writing before this `Isolated` was made, so each worker would \
+                 open it again and could empty it; make every `Isolated` at the top of `main`",
+                file.display()
+            ))));
+        }
+        let Self { worker, sizer, options, length, .. } = self;
+        sizer.set_max_restarts(worker.max_restarts);
+        let feed = Feed::new(items, |item| length(item.borrow()));
+        Drive::new(feed, options.clone(), sizer, InWorker(worker, PhantomData))
     }
 }
 
-/// The outer error is one of encoding or decoding.
-fn call<T: Serialize, R: DeserializeOwned>(
-    worker: &mut Worker,
-    items: &[impl Borrow<T>],
-) -> Result<Result<Vec<R>, WorkerError>, BoxError> {
-    let items: Vec<&T> = items.iter().map(Borrow::borrow).collect();
-    Ok(match worker.call(&rmp_serde::to_vec_named(&items)?, || true) {
-        Ok(reply) => Ok(rmp_serde::from_slice(&reply)?),
-        Err(error) => Err(error),
-    })
+struct InWorker<'a, T>(&'a mut Worker, PhantomData<T>);
+
+impl<T: Serialize, Item: Borrow<T>, R: DeserializeOwned> Runner<Item, R, WorkerError>
+    for InWorker<'_, T>
+{
+    fn room(&mut self) -> Option<Headroom> {
+        self.0.room()
+    }
+
+    fn call(&mut self, attempt: Attempt<Item>) -> Called<Item, R, WorkerError> {
+        let items: Vec<&T> = attempt.items().iter().map(Borrow::borrow).collect();
+        let shape =
+            BatchShape::new(items.len(), attempt.lengths().iter().copied().fold(1, usize::max));
+        let results = rmp_serde::to_vec_named(&items)
+            .map_err(|error| Fault::outside(error, None))
+            .and_then(|request| {
+                self.0.call(&request, shape, || true).map_err(|error| {
+                    let verdict = error.verdict().clone();
+                    Fault::step(error, Some(verdict))
+                })
+            })
+            .and_then(|reply| rmp_serde::from_slice(&reply).map_err(|it| Fault::outside(it, None)));
+        let settled = Settled { results, outcome: self.0.outcome() };
+        Called { attempt, settled, is_running: false }
+    }
 }
 
 fn this_program(name: &str) -> Command {
@@ -223,6 +244,18 @@ fn this_program(name: &str) -> Command {
     command.arg0(arguments.next().unwrap_or_default()).args(arguments);
     command.env(ROLE_VARIABLE, format!("{}:{name}", process::id()));
     command
+}
+
+/// A file that this process has opened as `File::create` does. Inherited ones lack `O_CLOEXEC`.
+fn file_being_written() -> Option<PathBuf> {
+    fs::read_dir("/proc/self/fdinfo").ok()?.flatten().find_map(|entry| {
+        let info = fs::read_to_string(entry.path()).ok()?;
+        let flags = info.lines().find_map(|line| line.strip_prefix("flags:"))?;
+        let flags = i32::from_str_radix(flags.trim(), 8).ok()?;
+        let manner = flags & (libc::O_ACCMODE | libc::O_APPEND | libc::O_CLOEXEC);
+        let path = fs::read_link(PathBuf::from("/proc/self/fd").join(entry.file_name())).ok()?;
+        (manner == libc::O_WRONLY | libc::O_CLOEXEC && path.is_file()).then_some(path)
+    })
 }
 
 /// Numbers the steps that share a name, as those made in a loop do. Otherwise the worker for each
@@ -243,35 +276,50 @@ fn step_to_serve() -> Option<String> {
 }
 
 /// The child's whole life.
-fn serve<T: DeserializeOwned, R: Serialize, Step: FnMut(Vec<T>) -> Result<Vec<R>, BoxError>>(
+fn serve<T: DeserializeOwned, R: Serialize, Step, M: Meter>(
     mut parent: Parent,
-    setup: impl FnOnce() -> Result<Step, BoxError>,
-) -> io::Result<()> {
-    let mut step = match setup() {
-        Ok(step) => step,
-        Err(error) => return complain(&mut parent, &error),
+    setup: impl FnOnce() -> Result<(Step, M), BoxError>,
+) -> io::Result<()>
+where
+    Step: FnMut(Vec<T>) -> Result<Vec<R>, BoxError>,
+{
+    let classifier = Classifier::for_program();
+    classifier.compile();
+    let (mut step, mut meter) = match setup() {
+        Ok(made) => made,
+        Err(error) => return complain(&mut parent, &error, |_| Readings::default()),
     };
     let mut answer = |request: Vec<u8>| -> Result<_, BoxError> {
         let items = rmp_serde::from_slice(&request)?;
         drop(request);
-        Ok(rmp_serde::to_vec_named(&step(items)?)?)
+        Ok(rmp_serde::to_vec_named(&catch_out_of_memory(&classifier, || step(items))??)?)
     };
     while let Some(request) = parent.receive()? {
-        match answer(request) {
-            Ok(reply) => parent.reply(&reply)?,
-            Err(error) => complain(&mut parent, &error)?,
+        meter.begin();
+        let answered = answer(request);
+        let outcome = meter.end(Outcome::default());
+        match answered {
+            Ok(reply) => parent.reply(&reply, Readings::new(&outcome, meter.room()))?,
+            Err(error) => complain(&mut parent, &error, |may_be_memory| {
+                may_be_memory.then(|| meter.release());
+                Readings::new(&outcome, meter.room())
+            })?,
         }
     }
     Ok(())
 }
 
-/// Classifies the error here, where its types and codes are still at hand.
-fn complain(parent: &mut Parent, error: &BoxError) -> io::Result<()> {
-    let failure = failure(error);
+/// Classifies the error here, where its types and codes are still at hand. If that shows no
+/// definite cause, the parent reads stderr too.
+fn complain(
+    parent: &mut Parent,
+    error: &BoxError,
+    read: impl FnOnce(bool) -> Readings,
+) -> io::Result<()> {
+    let failure = Failure::default().with_error(&**error);
     let causes: Vec<_> = failure.causes().map(ToString::to_string).collect();
-    parent.fail(&causes.join(": "), Classifier::for_program().classify(&failure), &[])
-}
-
-fn failure(error: &BoxError) -> Failure<'_> {
-    Failure::default().with_error(&**error)
+    let verdict = Classifier::for_program().classify(&failure);
+    let readings = read(verdict.as_ref().is_some_and(|it| it.class.smaller_batch_can_help()));
+    let verdict = verdict.filter(|it| !matches!(it.class, Class::SuspectedOom | Class::Other));
+    parent.fail(&causes.join(": "), verdict, &[], readings)
 }

@@ -1,28 +1,34 @@
-//! One device's part in a job: readings before a call, the call, and settling it.
+//! One device's part in a job: calling the step there, measuring it and judging its failures.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::any::Any;
+use std::collections::VecDeque;
+use std::marker::PhantomData;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::thread;
 use std::time::Instant;
 
-use gpu_core::classify::{Class, Failure};
+use gpu_core::classify::{Class, Failure, Verdict};
 use gpu_core::policy::{Headroom, Outcome};
-use gpu_core::{BatchPolicy, Context, ErrorClassifier, ErrorKind, PeakScope, Result, Stream};
+use gpu_core::{BatchPolicy, Context, Error, ErrorClassifier, ErrorKind, Event, Result, Stream};
 
-use crate::job::{Attempt, Fault};
-use crate::{Adaptive, StepError};
+use super::{Batch, SizerOf};
+use crate::job::{Attempt, Fault, Settled};
+use crate::meter::{DeviceMeter, Meter};
+use crate::{Adaptive, Called, Runner, Sizer, StepError};
 
 /// A device that takes part in a job, with its classifier and its own policy.
 pub struct Lane {
     context: Context,
     classifier: Arc<dyn ErrorClassifier>,
     policy: Box<dyn BatchPolicy>,
+    meter: Option<Box<dyn Meter>>,
 }
 
 impl Lane {
-    /// A lane with the [`Adaptive`] policy that suits the device's kind of memory.
+    /// A lane with the [`Adaptive`] policy.
     pub fn new(context: Context, classifier: Arc<dyn ErrorClassifier>) -> Self {
-        let on_host = context.info().shares_host_memory;
-        let policy = Box::new(if on_host { Adaptive::for_host() } else { Adaptive::new() });
-        Self { context, classifier, policy }
+        Self { context, classifier, policy: Box::new(Adaptive::new()), meter: None }
     }
 
     /// Replaces the policy.
@@ -31,163 +37,154 @@ impl Lane {
         Self { policy, ..self }
     }
 
-    pub(super) fn open(self) -> Result<(Runner, Box<dyn BatchPolicy>)> {
-        let Self { context, classifier, policy } = self;
-        Ok((Runner { stream: context.stream()?, classifier }, policy))
-    }
-}
-
-/// What a step is given: some of the job's items, and where to run them.
-pub struct Batch<T> {
-    attempt: Attempt<T>,
-    stream: Stream,
-    stderr: Mutex<Vec<u8>>,
-}
-
-impl<T> Batch<T> {
-    /// The items, at least one. The step returns one result for each, in this order.
-    pub fn items(&self) -> &[T] {
-        self.attempt.items()
+    /// Replaces the readings of the pool, the device and the process.
+    #[must_use]
+    pub fn with_meter(self, meter: Box<dyn Meter>) -> Self {
+        Self { meter: Some(meter), ..self }
     }
 
-    /// The position of each item in the job.
-    pub fn indices(&self) -> &[usize] {
-        self.attempt.indices()
-    }
-
-    /// The length of each item, at least 1.
-    pub fn lengths(&self) -> &[usize] {
-        self.attempt.lengths()
-    }
-
-    /// The greatest length among the items.
-    pub fn longest(&self) -> usize {
-        self.lengths().iter().copied().max().unwrap_or(1)
-    }
-
-    /// The stream to queue work on. Results are delivered only once that work has completed.
-    pub fn stream(&self) -> &Stream {
-        &self.stream
-    }
-
-    /// The device that runs this batch.
-    pub fn device(&self) -> &Context {
-        self.stream().context()
-    }
-
-    /// That device's position in the job: 0, then 1 for the first
-    /// [`also_on`](crate::Batches::also_on), and so on. It picks the device's own copy of a model.
-    pub fn lane(&self) -> usize {
-        self.attempt.lane()
-    }
-
-    /// Adds what a library or a subprocess logged during this call. If the call fails, the
-    /// classifier reads it beside the error.
-    pub fn add_stderr(&self, text: impl AsRef<[u8]>) {
-        self.stderr.lock().unwrap_or_else(PoisonError::into_inner).extend(text.as_ref());
+    pub(super) fn open(self, kept: Option<&mut Sizer>) -> Result<(Device, SizerOf<'_>)> {
+        let Self { context, classifier, policy, meter } = self;
+        // A classifier may build its rules at its first verdict, when memory would be full.
+        classifier.classify(&Failure::default().with_stderr(b"ready"));
+        let stream = context.stream()?;
+        let meter = meter.unwrap_or_else(|| Box::new(DeviceMeter::new(context)));
+        let sizer = kept.map_or_else(|| SizerOf::Lane(Sizer::new(policy).into()), SizerOf::Caller);
+        Ok((Device { stream, meter, classifier, start: Instant::now() }, sizer))
     }
 }
 
 /// A lane at work.
-pub(super) struct Runner {
+pub(super) struct Device {
     pub(super) stream: Stream,
+    pub(super) meter: Box<dyn Meter>,
     classifier: Arc<dyn ErrorClassifier>,
-}
-
-/// A call whose device work has completed or failed.
-pub(super) struct Settled<T, R, E> {
-    pub(super) attempt: Attempt<T>,
-    pub(super) results: Result<Vec<R>, Fault<E>>,
-    pub(super) outcome: Outcome,
-}
-
-impl Runner {
-    pub(super) fn room(&self) -> Option<Headroom> {
-        let context = self.stream.context();
-        let (memory, stats) = (context.memory().ok()?, context.stats());
-        let if_alone = stats.budget.min(memory.total.saturating_sub(stats.reserve));
-        let now = stats.reserved.saturating_add(memory.free).saturating_sub(stats.reserve);
-        let available = now.min(if_alone).saturating_sub(stats.live);
-        Some(Headroom::new(available).with_uncontested(now >= if_alone))
-    }
-
-    pub(super) fn release_cache(&self) {
-        if let Err(error) = self.stream.context().trim(0) {
-            tracing::debug!(%error, "could not release cached memory");
-        }
-    }
-
-    /// Runs the step, and blocks until its device work has completed.
-    pub(super) fn call<T, R, E: StepError<M>, M>(
-        &self,
-        attempt: Attempt<T>,
-        step: impl FnOnce(&Batch<T>) -> Result<Vec<R>, E>,
-    ) -> Settled<T, R, E> {
-        let (batch, call) = self.begin(attempt);
-        let returned = step(&batch);
-        call.settle(batch, returned, self.stream.synchronize())
-    }
-
-    pub(super) fn begin<T>(&self, attempt: Attempt<T>) -> (Batch<T>, Call<'_>) {
-        let context = self.stream.context();
-        let stats = context.stats();
-        let call = Call {
-            runner: self,
-            live_before: stats.live,
-            evicted_before: stats.evicted_bytes,
-            peak: context.measure_peak(),
-            start: Instant::now(),
-        };
-        (Batch { attempt, stream: self.stream.clone(), stderr: Mutex::default() }, call)
-    }
-}
-
-/// A call that is being measured.
-pub(super) struct Call<'a> {
-    runner: &'a Runner,
-    live_before: u64,
-    evicted_before: u64,
-    peak: PeakScope,
     start: Instant,
 }
 
-impl Call<'_> {
+impl Device {
+    pub(super) fn begin<T>(&mut self, attempt: Attempt<T>) -> Batch<T> {
+        if attempt.is_news() {
+            self.meter.begin();
+        }
+        self.start = Instant::now();
+        Batch { attempt, stream: self.stream.clone(), stderr: Default::default() }
+    }
+
     /// Joins what the step `returned` with how its `queued` work ended.
     pub(super) fn settle<T, R, E: StepError<M>, M>(
-        self,
+        &mut self,
         batch: Batch<T>,
-        returned: Result<Vec<R>, E>,
+        returned: thread::Result<Result<Vec<R>, E>>,
         queued: Result<()>,
-    ) -> Settled<T, R, E> {
-        let evicted = self.runner.stream.context().stats().evicted_bytes;
-        let outcome = Outcome::new(self.start.elapsed())
-            .with_peak(self.peak.finish().map(|peak| peak.saturating_sub(self.live_before)))
-            .with_evicted(evicted.saturating_sub(self.evicted_before));
-        let stderr = batch.stderr.into_inner().unwrap_or_else(PoisonError::into_inner);
+    ) -> (Attempt<T>, Settled<R, E>) {
+        let mut outcome = Outcome::new(self.start.elapsed());
+        if batch.attempt.is_news() {
+            outcome = self.meter.end(outcome);
+        }
+        let stderr = batch.stderr.into_inner();
         let failure = Failure::default().with_stderr(&stderr);
-        let classifier = &self.runner.classifier;
-        let of_device = |error: gpu_core::Error| {
-            let verdict = classifier.classify(&failure.with_error(&error));
-            Fault::outside(error, verdict)
-        };
-        let results = match (returned, queued) {
-            (Ok(results), Ok(())) => Ok(results),
-            (Ok(_), Err(error)) => Err(of_device(error)),
-            (Err(error), queued) => {
-                let verdict = classifier.classify(&failure.with_error(error.as_error()));
-                let fault = Fault::step(error, verdict);
-                match queued {
-                    // Whatever the step made of a lost device, the loss is the cause.
-                    Err(lost)
-                        if lost.kind() == ErrorKind::DeviceLost
-                            && fault.class() != Class::DeviceLost =>
-                    {
-                        Err(of_device(lost))
-                    }
-                    _ => Err(fault),
-                }
+        let returned = match returned {
+            Ok(returned) => returned.map_err(|error| {
+                let verdict = self.classifier.classify(&failure.with_error(error.as_error()));
+                Fault::step(error, verdict)
+            }),
+            Err(payload) => {
+                let (error, verdict) = out_of_memory_or_resume(payload, &*self.classifier);
+                Err(Fault::outside(error, Some(verdict)))
             }
         };
-        Settled { attempt: batch.attempt, results, outcome }
+        let results = match (returned, queued) {
+            (Ok(_), Err(error)) => Err(self.fault(error, failure)),
+            // Whatever the step made of a lost device, the loss is the cause.
+            (Err(fault), Err(lost))
+                if lost.kind() == ErrorKind::DeviceLost && fault.class() != Class::DeviceLost =>
+            {
+                Err(self.fault(lost, failure))
+            }
+            (returned, _) => returned,
+        };
+        (batch.attempt, Settled { results, outcome })
+    }
+
+    fn fault<E>(&self, error: Error, failure: Failure<'_>) -> Fault<E> {
+        let verdict = self.classifier.classify(&failure.with_error(&error));
+        Fault::outside(error, verdict)
+    }
+}
+
+/// Runs a blocking step on a lane's device.
+pub struct OnDevice<Step, M> {
+    device: Device,
+    step: Step,
+    /// The end of each call's queued work, for the calls that were not waited for.
+    running: VecDeque<Event>,
+    pub(super) overlaps: bool,
+    marker: PhantomData<fn(M)>,
+}
+
+impl<Step, M> OnDevice<Step, M> {
+    pub(super) fn new(device: Device, step: Step) -> Self {
+        Self { device, step, running: VecDeque::new(), overlaps: true, marker: PhantomData }
+    }
+}
+
+impl<T, R, E, M, Step> Runner<T, R, E> for OnDevice<Step, M>
+where
+    E: StepError<M>,
+    Step: FnMut(&Batch<T>) -> Result<Vec<R>, E>,
+{
+    fn room(&mut self) -> Option<Headroom> {
+        self.device.meter.room()
+    }
+
+    fn call(&mut self, attempt: Attempt<T>) -> Called<T, R, E> {
+        let batch = self.device.begin(attempt);
+        let returned = panic::catch_unwind(AssertUnwindSafe(|| (self.step)(&batch)));
+        let is_routine = batch.attempt.is_routine() && matches!(returned, Ok(Ok(_)));
+        let end = (self.overlaps && is_routine).then(|| self.device.stream.record());
+        let running = end.and_then(Result::ok).filter(|end| matches!(end.is_complete(), Ok(false)));
+        let is_running = running.is_some();
+        self.running.extend(running);
+        let queued = if is_running { Ok(()) } else { self.device.stream.synchronize() };
+        let (attempt, settled) = self.device.settle(batch, returned, queued);
+        Called { attempt, settled, is_running }
+    }
+
+    fn complete(&mut self, call: &mut Settled<R, E>) {
+        if let Some(Err(error)) = self.running.pop_front().map(|end| end.wait()) {
+            call.results = Err(self.device.fault(error, Failure::default()));
+        }
+    }
+
+    fn is_complete(&mut self) -> bool {
+        self.running.front().is_none_or(|end| !matches!(end.is_complete(), Ok(false)))
+    }
+
+    fn release(&mut self) {
+        self.device.meter.release();
+    }
+}
+
+/// Runs `work`, and turns a panic that reports lack of memory into an error. tch, burn and cudarc
+/// report it so. Any other panic goes on.
+pub fn catch_out_of_memory<V>(
+    classifier: &dyn ErrorClassifier,
+    work: impl FnOnce() -> V,
+) -> Result<V> {
+    let caught = panic::catch_unwind(AssertUnwindSafe(work));
+    caught.map_err(|payload| out_of_memory_or_resume(payload, classifier).0)
+}
+
+fn out_of_memory_or_resume(
+    payload: Box<dyn Any + Send>,
+    classifier: &dyn ErrorClassifier,
+) -> (Error, Verdict) {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or_default();
+    let error = Error::new(ErrorKind::Other, format!("the step panicked: {text}"));
+    match classifier.classify(&Failure::default().with_stderr(text.as_bytes())) {
+        Some(verdict) if verdict.class.smaller_batch_can_help() => (error, verdict),
+        _ => panic::resume_unwind(payload),
     }
 }

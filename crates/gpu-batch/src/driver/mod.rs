@@ -1,23 +1,32 @@
-//! The drivers that run a job's step in this process.
+//! The drivers that run a job's step in this process. They differ only in how they wait.
 
+mod batch;
+mod drive;
 mod lane;
+mod service;
+mod session;
 mod spread;
+mod turn;
 
-use std::error::Error as StdError;
+use std::borrow::{Borrow, BorrowMut};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_lite::FutureExt;
 use futures_timer::Delay;
 use gpu_core::BatchPolicy;
 
-use crate::job::{Job, Next};
-use crate::{JobError, Options, Report, Results, Sort, StepError, Stop};
-pub use lane::{Batch, Lane};
-use lane::{Runner, Settled};
+use crate::job::Next;
+use crate::meter::Meter;
+use crate::{Cut, JobError, OnError, Options, Report, Results, Sizer, Sort, StepError, Stop};
+pub use batch::Batch;
+pub use drive::Drive;
+pub use lane::{Lane, OnDevice, catch_out_of_memory};
+pub use service::{Service, SubmitError};
+pub use session::{Feed, SinkResult};
+use session::{Session, collect_into};
 pub use spread::Spread;
-
-/// What a sink returns. `?` turns any error into it.
-pub type SinkResult = Result<(), Box<dyn StdError + Send + Sync>>;
 
 /// A job that is being set up: its items, its device and its options.
 ///
@@ -26,25 +35,42 @@ pub type SinkResult = Result<(), Box<dyn StdError + Send + Sync>>;
 #[must_use = "nothing happens until the job is run"]
 pub struct Batches<'a, I: Iterator> {
     lane: Lane,
+    kept: Option<&'a mut Sizer>,
     options: Options,
     feed: Feed<'a, I>,
 }
 
-/// The caller's ends of a job.
-struct Feed<'a, I: Iterator> {
-    items: I,
-    length: Box<Length<'a, I::Item>>,
-    progress: Box<dyn FnMut(&Report) + Send + 'a>,
+/// The sizer that a job uses: its lane's own, or one that the caller keeps.
+pub enum SizerOf<'a> {
+    /// It lasts as long as the job.
+    Lane(Box<Sizer>),
+    /// From [`Batches::sizer`].
+    Caller(&'a mut Sizer),
 }
 
-type Length<'a, T> = dyn FnMut(&T) -> usize + Send + 'a;
+impl Borrow<Sizer> for SizerOf<'_> {
+    fn borrow(&self) -> &Sizer {
+        match self {
+            Self::Lane(sizer) => sizer,
+            Self::Caller(sizer) => sizer,
+        }
+    }
+}
+
+impl BorrowMut<Sizer> for SizerOf<'_> {
+    fn borrow_mut(&mut self) -> &mut Sizer {
+        match self {
+            Self::Lane(sizer) => sizer,
+            Self::Caller(sizer) => sizer,
+        }
+    }
+}
 
 impl<'a, T, I: Iterator<Item = T>> Batches<'a, I> {
     /// A job over `items`, which are read only as they are needed.
     pub fn new(lane: impl Into<Lane>, items: impl IntoIterator<IntoIter = I>) -> Self {
-        let (length, progress) = (Box::new(|_: &T| 1), Box::new(|_: &Report| ()));
-        let feed = Feed { items: items.into_iter(), length, progress };
-        Self { lane: lane.into(), options: Options::default(), feed }
+        let feed = Feed::new(items.into_iter(), |_| 1);
+        Self { lane: lane.into(), kept: None, options: Options::default(), feed }
     }
 
     /// Gives items a length (tokens, atoms, points), so that batches are sized by padded size.
@@ -62,6 +88,42 @@ impl<'a, T, I: Iterator<Item = T>> Batches<'a, I> {
     /// Replaces the device's policy.
     pub fn policy(self, policy: impl BatchPolicy + 'static) -> Self {
         Self { lane: self.lane.with_policy(Box::new(policy)), ..self }
+    }
+
+    /// Uses a sizer that outlives the job, so that the next job with this step starts at the size
+    /// that this one has found. Its policy replaces the device's.
+    pub fn sizer(self, sizer: &'a mut Sizer) -> Self {
+        Self { kept: Some(sizer), ..self }
+    }
+
+    /// Replaces the readings of the pool, the device and the process.
+    pub fn meter(self, meter: impl Meter + 'static) -> Self {
+        Self { lane: self.lane.with_meter(Box::new(meter)), ..self }
+    }
+
+    /// Sets [`Options::sizes`].
+    pub fn sizes(self, sizes: impl IntoIterator<Item = usize>) -> Self {
+        self.set(|options| options.sizes = sizes.into_iter().collect())
+    }
+
+    /// Sets [`Options::pad`]. [`Batch::padded_size`] tells the step how far.
+    pub fn pad(self) -> Self {
+        self.set(|options| options.pad = true)
+    }
+
+    /// Sets [`Options::on_error`].
+    pub fn on_error(self, on_error: OnError) -> Self {
+        self.set(|options| options.on_error = on_error)
+    }
+
+    /// Sets [`Options::record`].
+    pub fn record(self) -> Self {
+        self.set(|options| options.record = true)
+    }
+
+    /// Sets [`Options::replay`].
+    pub fn replay(self, cuts: impl IntoIterator<Item = Cut>) -> Self {
+        self.set(|options| options.replay = cuts.into_iter().collect())
     }
 
     /// Sets [`Options::sort`].
@@ -119,30 +181,27 @@ impl<'a, T, I: Iterator<Item = T>> Batches<'a, I> {
         self,
         step: impl FnMut(&Batch<T>) -> Result<Vec<R>, E>,
     ) -> Result<Results<R>, JobError<E>> {
-        let mut values = Vec::new();
-        let report = self.run_into(step, collect_into(&mut values))?;
-        Ok(Results::new(values, report))
+        self.stream(step)?.into_results()
     }
 
     /// As [`run`](Self::run), but hands each result to `sink`, with its item's index, as soon as
     /// its turn comes. An error of the sink ends the job, and is never retried.
     pub fn run_into<R, E: StepError<M>, M>(
         self,
-        mut step: impl FnMut(&Batch<T>) -> Result<Vec<R>, E>,
-        mut sink: impl FnMut(usize, R) -> SinkResult,
+        step: impl FnMut(&Batch<T>) -> Result<Vec<R>, E>,
+        sink: impl FnMut(usize, R) -> SinkResult,
     ) -> Result<Report, JobError<E>> {
-        let (runner, policy) = self.lane.open().map_err(JobError::setup)?;
-        let mut session = Session::new(self.feed, self.options, vec![policy])?;
-        loop {
-            match session.next(0, &runner)? {
-                Next::Run(attempt) => {
-                    session.record(runner.call(attempt, &mut step), &runner);
-                    session.deliver(&mut sink)?;
-                }
-                Next::Wait(pause) => std::thread::sleep(pause),
-                Next::Idle | Next::Done => return Ok(session.finish()),
-            }
-        }
+        self.stream(step)?.into_sink(sink)
+    }
+
+    /// As [`run`](Self::run), as an iterator of each result with its item's index.
+    #[expect(clippy::type_complexity, reason = "callers only iterate it")]
+    pub fn stream<R, E: StepError<M>, M, Step: FnMut(&Batch<T>) -> Result<Vec<R>, E>>(
+        self,
+        step: Step,
+    ) -> Result<Drive<'a, I, R, E, OnDevice<Step, M>, SizerOf<'a>>, JobError<E>> {
+        let (device, sizer) = self.lane.open(self.kept).map_err(JobError::setup)?;
+        Drive::new(self.feed, self.options, sizer, OnDevice::new(device, step))
     }
 
     /// As [`run`](Self::run), for an async step, on any executor. The step may share the batch
@@ -170,20 +229,25 @@ impl<'a, T, I: Iterator<Item = T>> Batches<'a, I> {
         mut step: impl FnMut(Arc<Batch<T>>) -> Step,
         mut sink: impl FnMut(usize, R) -> Sink,
     ) -> Result<Report, JobError<E>> {
-        let (runner, policy) = self.lane.open().map_err(JobError::setup)?;
-        let mut session = Session::new(self.feed, self.options, vec![policy])?;
+        let (mut device, mut sizer) = self.lane.open(self.kept).map_err(JobError::setup)?;
+        let sizer: &mut Sizer = sizer.borrow_mut();
+        let mut session = Session::new(self.feed, self.options, [&mut *sizer])?;
         loop {
-            let next = session.next(0, &runner)?;
-            match next {
+            session.fill(sizer);
+            let next = session.job.next(0, sizer, device.meter.room());
+            match next? {
                 Next::Run(attempt) => {
-                    let (batch, call) = runner.begin(attempt);
-                    let batch = Arc::new(batch);
-                    let returned = step(Arc::clone(&batch)).await;
-                    let queued = runner.stream.completed().await;
+                    let batch = Arc::new(device.begin(attempt));
+                    let call = AssertUnwindSafe(async { step(Arc::clone(&batch)).await });
+                    let returned = call.catch_unwind().await;
+                    let queued = device.stream.completed().await;
                     let batch = Arc::into_inner(batch).ok_or_else(|| {
                         session.fail(Stop::Failed, "the step kept its batch after it returned")
                     })?;
-                    session.record(call.settle(batch, returned, queued), &runner);
+                    let (attempt, settled) = device.settle(batch, returned, queued);
+                    if session.finish(attempt, sizer, settled) {
+                        device.meter.release();
+                    }
                     while let Some((index, result)) = session.pop() {
                         sink(index, result)
                             .await
@@ -191,71 +255,9 @@ impl<'a, T, I: Iterator<Item = T>> Batches<'a, I> {
                     }
                 }
                 Next::Wait(pause) => Delay::new(pause).await,
-                Next::Idle | Next::Done => return Ok(session.finish()),
+                Next::Idle => {}
+                Next::Done => return Ok(session.job.report().clone()),
             }
         }
-    }
-}
-
-fn collect_into<R>(values: &mut Vec<R>) -> impl FnMut(usize, R) -> SinkResult {
-    |_, result| {
-        values.push(result);
-        Ok(())
-    }
-}
-
-/// A job, joined to the caller's items and callbacks.
-struct Session<'a, I: Iterator, R, E> {
-    job: Job<I::Item, R, E>,
-    feed: Feed<'a, I>,
-}
-
-impl<'a, T, I: Iterator<Item = T>, R, E> Session<'a, I, R, E> {
-    fn new(
-        feed: Feed<'a, I>,
-        options: Options,
-        policies: Vec<Box<dyn BatchPolicy>>,
-    ) -> Result<Self, JobError<E>> {
-        let job = options.with_env().and_then(|options| Job::new(options, policies));
-        Ok(Self { job: job.map_err(JobError::setup)?, feed })
-    }
-
-    fn next(&mut self, lane: usize, runner: &Runner) -> Result<Next<T>, JobError<E>> {
-        let Feed { items, length, .. } = &mut self.feed;
-        let mut source = items.map(|item| {
-            let length = length(&item);
-            (item, length)
-        });
-        self.job.next(lane, runner.room(), &mut source)
-    }
-
-    fn record(&mut self, settled: Settled<T, R, E>, runner: &Runner) {
-        let Settled { attempt, results, outcome } = settled;
-        match results {
-            Ok(results) => self.job.succeeded(attempt, results, outcome),
-            Err(fault) => {
-                if self.job.failed(attempt, fault, outcome) {
-                    runner.release_cache();
-                }
-            }
-        }
-        (self.feed.progress)(self.job.report());
-    }
-
-    fn pop(&mut self) -> Option<(usize, R)> {
-        self.job.ready().next()
-    }
-
-    fn deliver(&mut self, mut sink: impl FnMut(usize, R) -> SinkResult) -> Result<(), JobError<E>> {
-        let delivered = self.job.ready().try_for_each(|(index, result)| sink(index, result));
-        delivered.map_err(|error| self.fail(Stop::Sink, error))
-    }
-
-    fn fail(&self, stop: Stop, error: impl Into<Box<dyn StdError + Send + Sync>>) -> JobError<E> {
-        JobError::outside(stop, error, self.job.report().clone())
-    }
-
-    fn finish(self) -> Report {
-        self.job.report().clone()
     }
 }

@@ -1,60 +1,58 @@
 //! The retry loop, as a state machine with no device, clock or thread of its own.
 //!
-//! A driver asks [`Job::next`] what to do, runs the step, and reports how it went:
+//! A driver pushes items, asks [`Job::next`] what to do, runs the step, and says how it went:
 //!
 //! ```
 //! use std::time::Instant;
 //!
-//! use gpu_batch::job::{Fault, Job, Next};
+//! use gpu_batch::job::{Fault, Job, Next, Settled};
 //! use gpu_batch::policy::Outcome;
-//! use gpu_batch::{Adaptive, Options};
+//! use gpu_batch::{Options, Sizer};
 //!
 //! # fn step(items: &[u32]) -> std::io::Result<Vec<u32>> { Ok(items.to_vec()) }
-//! let mut job = Job::new(Options::default().with_env()?, vec![Box::new(Adaptive::new())])?;
-//! let mut source = (0..1000).map(|item| (item, 1)); // each item with its length
-//! let mut results = Vec::new();
+//! let mut sizer = Sizer::default();
+//! let mut job = Job::new(Options::default(), [&mut sizer])?;
+//! (0..1000).for_each(|item| _ = job.push(item, 1)); // or only as many as `wants` says
+//! job.close();
 //! loop {
-//!     match job.next(0, None, &mut source)? {
+//!     match job.next(0, &mut sizer, None)? {
 //!         Next::Run(attempt) => {
 //!             let start = Instant::now();
-//!             let returned = step(attempt.items());
-//!             let outcome = Outcome::new(start.elapsed());
-//!             match returned {
-//!                 Ok(values) => job.succeeded(attempt, values, outcome),
-//!                 Err(error) => {
-//!                     let verdict = None; // from an `ErrorClassifier`
-//!                     if job.failed(attempt, Fault::step(error, verdict), outcome) {
-//!                         // Release cached memory here.
-//!                     }
-//!                 }
+//!             let verdict = None; // from an `ErrorClassifier`
+//!             let results = step(attempt.items()).map_err(|error| Fault::step(error, verdict));
+//!             let settled = Settled { results, outcome: Outcome::new(start.elapsed()) };
+//!             if job.finish(attempt, &mut sizer, settled) {
+//!                 // Release cached memory here.
 //!             }
 //!         }
 //!         Next::Wait(pause) => std::thread::sleep(pause),
-//!         Next::Idle | Next::Done => break, // a job on one device is never idle
+//!         Next::Idle | Next::Done => break,
 //!     }
-//!     results.extend(job.ready().map(|(_index, result)| result));
 //! }
-//! assert_eq!(results.len(), 1000);
+//! assert_eq!(std::iter::from_fn(|| job.pop()).count(), 1000);
 //! # Ok::<_, Box<dyn std::error::Error>>(())
 //! ```
 
-mod isolate;
+mod attempt;
+mod finish;
+mod hunt;
+mod order;
 mod queue;
+mod trial;
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use gpu_core::BatchPolicy;
-use gpu_core::classify::Class;
-use gpu_core::policy::{Action, Headroom, Outcome};
+use gpu_core::policy::Headroom;
 
 pub use crate::error::Fault;
-use crate::policies::Fixed;
-use crate::{JobError, Options, Report, Sort, Stop};
-use isolate::{Misfit, Outage, Trial};
-use queue::{Group, Queue, Reorder};
-
-/// After this many failures in a row the job halves the size itself, whatever the policy says.
-const FAILURES_BEFORE_OVERRULING: u32 = 32;
+use crate::{Advice, Cut, JobError, Options, Report, Sizer, Sort, Stop};
+use attempt::Role;
+pub use attempt::{Attempt, Settled};
+use hunt::Hunt;
+use order::Order;
+use queue::{Entry, Group, Queue};
+use trial::{CONTROLS_AT_HAND, LEAST_ROUNDS, Misfit, Trial};
 
 /// What a driver does next on one device. A driver must act on every case, so none will be added.
 #[derive(Debug)]
@@ -63,222 +61,200 @@ pub enum Next<T> {
     Run(Attempt<T>),
     /// Ask again after this long. The job counts the time as spent.
     Wait(Duration),
-    /// Nothing for this device now. Ask again once another has reported.
+    /// Nothing for now. Ask again after pushing an item, or once another attempt has finished.
     Idle,
-    /// Every item has its result or was skipped.
+    /// The job is closed, and every item has its result or was skipped.
     Done,
 }
 
-/// One call of the step. It goes back to the job that made it, through [`Job::succeeded`],
-/// [`Job::failed`] or [`Job::put_back`].
-#[derive(Debug)]
-#[must_use = "the job cannot finish without these items"]
-pub struct Attempt<T> {
-    group: Group<T>,
-    lane: usize,
-    role: Role,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Role {
-    /// The policy chose it.
-    Batch,
-    /// An item that failed alone, once more.
-    Suspect,
-    /// Another item, to show whether anything fits.
-    Control,
-    /// As a control, with an item that already has its result.
-    Repeat,
-}
-
-impl<T> Attempt<T> {
-    /// The items, at least one.
-    pub fn items(&self) -> &[T] {
-        &self.group.items
-    }
-
-    /// The position of each item in the source.
-    pub fn indices(&self) -> &[usize] {
-        &self.group.indices
-    }
-
-    /// The length of each item.
-    pub fn lengths(&self) -> &[usize] {
-        &self.group.lengths
-    }
-
-    /// The lane that is to run it.
-    pub fn lane(&self) -> usize {
-        self.lane
-    }
-
-    /// Whether this runs an item that already has its result, only to learn whether anything
-    /// fits. The new result is dropped.
-    pub fn is_repeat(&self) -> bool {
-        self.role == Role::Repeat
-    }
-}
+/// An item's result, or the fault for which it was skipped.
+pub type Fate<R, E> = Result<R, Fault<E>>;
 
 /// What the job knows about one device.
 struct LaneState<T, E> {
-    policy: Box<dyn BatchPolicy>,
-    /// The failures since the last success: their number, and the last one's size.
-    streak: (u32, usize),
     last_fault: Option<Fault<E>>,
-    /// Whether the least multiple has failed, and not succeeded since.
-    below_multiple: bool,
     /// The longest item that has succeeded here.
     witness: Option<Group<T>>,
     trial: Option<Trial<T, E>>,
-    outage: Outage,
+    hunt: Option<Hunt<T, E>>,
+    /// The size that [`Job::foresee`] has announced.
+    foreseen: Option<usize>,
 }
 
-/// A job over items `T`, whose step gives results `R` or fails with `E`.
+/// The items `T` of one call, on their way to results `R`, by a step that may fail with `E`.
 ///
-/// It runs on one device or several, called lanes and numbered as their policies are given.
-/// Each lane has at most one attempt out at a time.
+/// It runs on one device or several, called lanes. Each has a [`Sizer`], which the job borrows.
 pub struct Job<T, R, E> {
     options: Options,
     lanes: Vec<LaneState<T, E>>,
     queue: Queue<T>,
+    pushed: usize,
+    is_closed: bool,
+    /// 2 once the driver has asked which batch follows the running one.
+    batches_in_sight: usize,
+    replay: VecDeque<Cut>,
     misfits: Vec<Misfit<T, E>>,
-    results: Reorder<R>,
+    results: Order<Fate<R, E>>,
     report: Report,
-    ended: Option<(Stop, Option<Fault<E>>)>,
+    /// Why the job ends. Where an item is to blame, those before it finish first.
+    ending: Option<(Stop, Option<Fault<E>>)>,
 }
 
 impl<T, R, E> Job<T, R, E> {
-    /// A job with one lane for each policy. Fails if the options contradict each other.
-    pub fn new(options: Options, policies: Vec<Box<dyn BatchPolicy>>) -> gpu_core::Result<Self> {
-        options.validate()?;
-        if policies.is_empty() {
-            return Err(gpu_core::Error::invalid_input("a job needs at least one policy"));
-        }
-        let lanes = policies.into_iter().map(|policy| LaneState {
-            policy: options.fixed_size.map_or(policy, |size| Box::new(Fixed::new(size))),
-            streak: (0, 0),
-            last_fault: None,
-            below_multiple: false,
-            witness: None,
-            trial: None,
-            outage: Outage::default(),
-        });
+    /// A job with one lane for each of the `sizers`. Fails if the options contradict each other.
+    pub fn new<'a>(
+        mut options: Options,
+        sizers: impl IntoIterator<Item = &'a mut Sizer>,
+    ) -> gpu_core::Result<Self> {
+        let replay = std::mem::take(&mut options.replay).into();
+        let lane = |sizer: &mut Sizer| {
+            let (last_fault, witness, trial, hunt, foreseen) = Default::default();
+            sizer.begin(&options).map(|()| LaneState { last_fault, witness, trial, hunt, foreseen })
+        };
         Ok(Self {
-            lanes: lanes.collect(),
+            lanes: sizers.into_iter().map(lane).collect::<Result<_, _>>()?,
             options,
             queue: Queue::new(),
+            pushed: 0,
+            is_closed: false,
+            batches_in_sight: 1,
+            replay,
             misfits: Vec::new(),
-            results: Reorder::new(),
+            results: Order::new(),
             report: Report::default(),
-            ended: None,
+            ending: None,
         })
     }
 
-    /// What `lane` should do, given the latest reading of its memory. An error ends the job.
-    ///
-    /// `source` yields the remaining items, each with its length (1 where there is none), and is
-    /// read only as far as needed. An exact `size_hint` tells the job its total.
-    ///
-    /// # Panics
-    ///
-    /// If the job has no such lane.
+    /// Says that `count` more items are to come. It helps to judge whether a search will pay.
+    pub fn expect(&mut self, count: usize) {
+        self.report.total = self.pushed.checked_add(count);
+    }
+
+    /// How many more items the next call of [`next`](Self::next) with this `sizer` can use.
+    pub fn wants(&self, sizer: &Sizer) -> usize {
+        if self.is_closed || self.ending.is_some() {
+            return 0;
+        }
+        let (limit, window) = (self.look_ahead(), self.options.window());
+        let (waiting, arrivals) = (self.queue.len(), self.queue.arrivals());
+        let wanted = match self.replay.front() {
+            Some(&(first, size)) => size.max(waiting + (first + 1).saturating_sub(self.pushed)),
+            None => {
+                let ahead = sizer.look_ahead().saturating_mul(self.batches_in_sight);
+                let is_on_trial = self.lanes.iter().any(|lane| lane.trial.is_some());
+                let controls = if is_on_trial { CONTROLS_AT_HAND } else { 0 };
+                ahead.max(controls).min(limit).max(self.options.min_size)
+            }
+        };
+        let most_held = limit.saturating_add(window).saturating_mul(2);
+        let allowed = most_held.saturating_sub(self.pushed - self.results.passed);
+        match self.options.sort {
+            Sort::All => usize::MAX,
+            Sort::Never => wanted.saturating_sub(waiting).min(allowed),
+            _ if arrivals > 0 => window - arrivals,
+            _ if waiting < wanted && allowed >= window => window,
+            _ => 0,
+        }
+    }
+
+    /// How many items wait to run.
+    pub fn waiting(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// The fewest waiting items with which it can go on.
+    pub(crate) fn needs(&self) -> usize {
+        self.replay.front().map_or(self.options.min_size, |_| usize::MAX)
+    }
+
+    /// Adds an item, and returns its index. Its `length` is 1 if it has none.
+    pub fn push(&mut self, item: T, length: usize) -> usize {
+        self.push_keyed(item, length, 0)
+    }
+
+    /// Adds an item that shares a batch only with items of the same `key`.
+    pub fn push_keyed(&mut self, item: T, length: usize, key: u64) -> usize {
+        self.queue.push(Entry { item, index: self.pushed, length: length.max(1), key });
+        self.pushed += 1;
+        if self.options.sort != Sort::Never && self.queue.arrivals() == self.options.window() {
+            self.queue.admit(true);
+        }
+        self.pushed - 1
+    }
+
+    /// Adds an item whose `result` is already known.
+    pub fn push_done(&mut self, result: R) {
+        self.results.settle(self.pushed, Some(Ok(result)));
+        self.pushed += 1;
+        self.report.done += 1;
+    }
+
+    /// Drops the waiting items whose indices are no longer wanted. They get no result.
+    pub fn withdraw(&mut self, mut is_unwanted: impl FnMut(usize) -> bool) {
+        self.queue.retain(|entry| {
+            let is_unwanted = is_unwanted(entry.index);
+            if is_unwanted {
+                self.results.settle(entry.index, None);
+            }
+            !is_unwanted
+        });
+    }
+
+    /// Says that no more items will come.
+    pub fn close(&mut self) {
+        (self.is_closed, self.report.total) = (true, Some(self.pushed));
+    }
+
+    /// What `lane` should do, given a reading of its memory taken just now. An error ends the job.
     pub fn next(
         &mut self,
         lane: usize,
+        sizer: &mut Sizer,
         room: Option<Headroom>,
-        source: &mut impl Iterator<Item = (T, usize)>,
     ) -> Result<Next<T>, JobError<E>> {
-        let next = match self.ended {
-            None if self.is_live(lane) => self.plan(lane, room, source),
-            _ => Next::Idle,
-        };
-        if let Some((stop, fault)) = &mut self.ended {
+        if lane >= self.lanes.len() {
+            let error = gpu_core::Error::invalid_input(format!("the job has no lane {lane}"));
+            return Err(JobError::setup(error));
+        }
+        self.queue.admit(self.options.sort != Sort::Never);
+        let goes_on = self.is_live(lane) && !self.has_ended();
+        let next = if goes_on { self.plan(lane, sizer, room) } else { Next::Idle };
+        if !matches!(next, Next::Run(_))
+            && self.has_ended()
+            && let Some((stop, fault)) = &mut self.ending
+        {
             return Err(JobError::new(*stop, fault.take(), self.report.clone()));
         }
-        let settled = self.report.done + self.report.skipped.len();
-        Ok(if self.queue.exhausted && settled == self.queue.taken { Next::Done } else { next })
+        let is_done = self.is_closed && self.results.settled == self.pushed;
+        Ok(if is_done && matches!(next, Next::Idle) { Next::Done } else { next })
     }
 
-    /// Takes the `results` of an attempt, one for each item, once its device work has completed.
-    pub fn succeeded(&mut self, attempt: Attempt<T>, results: Vec<R>, outcome: Outcome) {
-        let Attempt { group, lane, role } = attempt;
-        let shape = group.shape();
-        if results.len() != shape.size {
-            return self.end(Stop::WrongCount { items: shape.size, results: results.len() }, None);
-        }
-        self.report.batches += 1;
-        self.report.peak = self.report.peak.max(outcome.peak);
-        let state = &mut self.lanes[lane];
-        state.below_multiple &= shape.size < self.options.least_batch();
-        if role != Role::Repeat {
-            for (&index, result) in group.indices.iter().zip(results) {
-                self.results.settle(index, Some(result));
-            }
-            self.report.done += shape.size;
-            (state.streak, state.last_fault, state.outage) = Default::default();
-        }
-        if state.witness.as_ref().is_none_or(|witness| witness.lengths[0] <= shape.longest) {
-            state.witness = Some(group.into_longest());
-        }
-        match role {
-            Role::Batch => state.policy.observe(&shape, &outcome.with_failure(None)),
-            Role::Suspect => state.trial = None,
-            Role::Control | Role::Repeat => self.control_succeeded(lane),
-        }
+    /// The items that are likely to follow `running` on its lane, for a driver that prepares them
+    /// meanwhile. The job then keeps to that batch if it is nearly what the sizer says.
+    pub fn foresee(&mut self, running: &Attempt<T>, sizer: &Sizer) -> Vec<(usize, &T)> {
+        self.batches_in_sight = 2;
+        let (tokens, unread) = (running.group.shape().padded(), self.unread());
+        let ahead = self.queue.ahead(sizer.look_ahead(), unread);
+        let mut longest = 0;
+        let fitting = (1..).zip(ahead.lengths).take_while(|&(count, &length)| {
+            longest = length.max(longest);
+            longest as u64 <= tokens / count
+        });
+        let size = if running.is_routine { fitting.count() } else { 0 };
+        self.lanes[running.lane].foreseen = Some(size).filter(|&size| size > 0);
+        self.queue.entries().iter().take(size).map(|entry| (entry.index, &entry.item)).collect()
     }
 
-    /// Takes the failure of an attempt. Returns whether the driver should now release cached
-    /// memory, which is so only where a smaller batch can help.
-    #[must_use = "cached memory should be released before a retry"]
-    pub fn failed(&mut self, attempt: Attempt<T>, fault: Fault<E>, outcome: Outcome) -> bool {
-        let (class, lane, shape) = (fault.class(), attempt.lane, attempt.group.shape());
-        tracing::info!(lane, size = shape.size, %class, fault.verdict.evidence, "batch failed");
-        self.report.failures += 1;
-        if !class.smaller_batch_can_help() {
-            self.put_back(attempt);
-            match class {
-                Class::DeviceLost => self.retire(lane, Stop::Failed, Some(fault)),
-                _ => self.end(Stop::Failed, Some(fault)),
-            }
-            return false;
-        }
-        let state = &mut self.lanes[lane];
-        match attempt.role {
-            Role::Batch => {
-                state.policy.observe(&shape, &outcome.with_failure(Some(class)));
-                state.below_multiple |= shape.size <= self.options.least_batch();
-                state.streak = (state.streak.0.saturating_add(1), shape.size);
-                if shape.size <= self.options.min_size {
-                    self.smallest_failed(attempt, fault);
-                } else {
-                    state.last_fault = Some(fault);
-                    self.put_back(attempt);
-                }
-            }
-            Role::Suspect => self.smallest_failed(attempt, fault),
-            Role::Control | Role::Repeat => {
-                self.put_back(attempt);
-                self.nothing_fits(lane, fault);
-            }
-        }
-        true
+    /// The next result whose turn has come, with its item's index. Take them after every attempt,
+    /// since the job wants items only so far past the first result that it still holds.
+    pub fn pop(&mut self) -> Option<(usize, Fate<R, E>)> {
+        self.results.pop()
     }
 
-    /// Takes an attempt back as if it had never run, for a failure that was no fault of the
-    /// batch, such as a killed worker. The driver bounds how often it does so.
-    pub fn put_back(&mut self, attempt: Attempt<T>) {
-        let state = &mut self.lanes[attempt.lane];
-        match (attempt.role, &mut state.trial) {
-            (Role::Repeat, _) => state.witness = Some(attempt.group),
-            (Role::Suspect, Some(trial)) => trial.suspect = Some(attempt.group),
-            _ => self.queue.put_back(attempt.group),
-        }
-    }
-
-    /// The results whose turn has come, each with its item's index. Take them after every
-    /// attempt, since the job reads only so far past the first result that it still holds.
-    pub fn ready(&mut self) -> impl Iterator<Item = (usize, R)> {
-        std::iter::from_fn(|| self.results.pop())
+    /// What is left of a job that ended early: the results that were still waiting for their turn.
+    pub fn into_finished(self) -> impl Iterator<Item = (usize, R)> {
+        self.results.into_values().filter_map(|(index, fate)| Some((index, fate.ok()?)))
     }
 
     /// The progress so far.
@@ -286,102 +262,106 @@ impl<T, R, E> Job<T, R, E> {
         &self.report
     }
 
-    fn plan(
-        &mut self,
-        lane: usize,
-        room: Option<Headroom>,
-        source: &mut impl Iterator<Item = (T, usize)>,
-    ) -> Next<T> {
-        self.refill(lane, source);
-        if let Some((group, role)) = self.next_in_trial(lane) {
-            return self.start(lane, group, role, "telling an oversized item from an outage");
+    fn plan(&mut self, lane: usize, sizer: &mut Sizer, room: Option<Headroom>) -> Next<T> {
+        let foreseen = self.lanes[lane].foreseen.take();
+        if let Some(pause) = sizer.take_pause() {
+            return Next::Wait(pause);
         }
-        if let Some(pause) = self.lanes[lane].outage.pause.take() {
-            return self.wait(lane, pause, room, "nothing fits");
+        if let Some((group, role)) = self.next_in_hunt(lane) {
+            return self.start(lane, sizer, group, role, "finding the item that fails");
         }
-        let (waiting, are_last) = (self.queue.len(), self.queue.exhausted);
-        if waiting == 0 || (waiting < self.options.least_batch() && !are_last) {
+        if let Some((group, role)) = self.next_in_trial(lane, sizer) {
+            return self.start(lane, sizer, group, role, "an oversized item, or an outage?");
+        }
+        if self.queue.len() == 0 {
             return Next::Idle;
         }
-        let state = &mut self.lanes[lane];
-        let decision = state.policy.next(&self.queue.ahead(self.report.total), room.as_ref());
-        match decision.action {
-            Action::Run(mut size) => {
-                if let (FAILURES_BEFORE_OVERRULING.., failed) = state.streak {
-                    size = size.min(failed / 2);
-                }
-                if !state.below_multiple {
-                    size = size.max(self.options.least_batch());
-                }
-                let size = self.options.bound(size.min(self.look_ahead()), waiting, are_last);
-                let group = self.queue.take(0, size);
-                self.start(lane, group, Role::Batch, decision.reason)
+        if let Some(cut) = self.replay.pop_front() {
+            return self.replayed(lane, sizer, cut);
+        }
+        let (most, unread) = (sizer.look_ahead().min(self.look_ahead()), self.unread());
+        let ahead = self.queue.ahead(most.max(self.options.min_size), unread);
+        let is_last = ahead.remaining == Some(ahead.lengths.len()) || self.ending.is_some();
+        if ahead.lengths.len() < self.options.min_size && !is_last {
+            return Next::Idle;
+        }
+        match sizer.advise(&ahead, room.as_ref(), LEAST_ROUNDS) {
+            Advice::Run(decision) => {
+                let is_near = |&size: &usize| {
+                    let is_free = self.options.sizes.is_empty() && self.options.multiple_of == 1;
+                    let least = (decision.size - decision.size / 4).max(self.options.min_size);
+                    is_free && (least..decision.size).contains(&size)
+                };
+                let group = self.queue.take(0, foreseen.filter(is_near).unwrap_or(decision.size));
+                self.start(lane, sizer, group, Role::Batch, decision.reason)
             }
-            Action::Wait(pause) => self.wait(lane, pause, room, decision.reason),
-            _ => {
-                let fault = state.last_fault.take();
-                self.retire(lane, Stop::GaveUp { reason: decision.reason }, fault);
+            Advice::Wait(pause) => Next::Wait(pause),
+            Advice::Stop(stop) => {
+                let fault = self.lanes[lane].last_fault.take();
+                self.retire(lane, stop, fault);
                 Next::Idle
             }
         }
     }
 
-    fn start(&mut self, lane: usize, group: Group<T>, role: Role, reason: &str) -> Next<T> {
-        let size = group.items.len();
+    fn replayed(&mut self, lane: usize, sizer: &Sizer, (first, size): Cut) -> Next<T> {
+        let entries = self.queue.entries();
+        match entries.iter().position(|entry| entry.index == first) {
+            Some(at) if (1..=entries.len() - at).contains(&size) => {
+                let group = self.queue.take(at, size);
+                self.start(lane, sizer, group, Role::Replay, "as recorded")
+            }
+            _ => {
+                self.end(Stop::GaveUp { reason: "the record is of other items or options" }, None);
+                Next::Idle
+            }
+        }
+    }
+
+    fn start(
+        &mut self,
+        lane: usize,
+        sizer: &Sizer,
+        group: Group<T>,
+        role: Role,
+        reason: &str,
+    ) -> Next<T> {
+        let (shape, size) = (group.shape(), group.items.len());
         tracing::debug!(lane, size, first = group.indices[0], reason, "next batch");
         self.report.size = size;
         self.report.sizes.insert(size);
-        Next::Run(Attempt { group, lane, role })
+        let (is_chosen, is_proven) = (role == Role::Batch, sizer.has_proven(&shape));
+        Next::Run(Attempt {
+            group,
+            lane,
+            role,
+            padded_size: sizer.padded(size),
+            is_news: is_chosen && sizer.can_learn_from(&shape),
+            is_routine: is_chosen && is_proven && self.lanes[lane].last_fault.is_none(),
+            is_recorded: false,
+        })
+    }
+
+    fn unread(&self) -> Option<usize> {
+        self.report.total.map(|total| total.saturating_sub(self.pushed))
     }
 
     fn look_ahead(&self) -> usize {
         let default = if self.report.total.is_some() { 1 << 20 } else { 1 << 16 };
-        self.options.look_ahead.unwrap_or(default).max(self.options.least_batch())
-    }
-
-    fn refill(&mut self, lane: usize, source: &mut impl Iterator<Item = (T, usize)>) {
-        if self.queue.exhausted {
-            return;
-        }
-        if let (least, Some(most)) = source.size_hint() {
-            self.report.total = self.queue.taken.checked_add(most).filter(|_| least == most);
-        }
-        let (limit, window) = (self.look_ahead(), self.options.window());
-        let wanted = self.lanes[lane].policy.look_ahead().clamp(self.options.least_batch(), limit);
-        let most_held = limit.saturating_add(window).saturating_mul(2);
-        while !self.queue.exhausted && self.queue.len() < wanted {
-            let allowed = most_held.saturating_sub(self.queue.taken - self.results.passed);
-            if allowed < window {
-                break;
-            }
-            match self.options.sort {
-                Sort::Never => {
-                    self.queue.pull(&mut *source, allowed.min(wanted - self.queue.len()), false);
-                }
-                _ => self.queue.pull(&mut *source, window, true),
-            }
-        }
-        if self.queue.exhausted {
-            self.report.total = Some(self.queue.taken);
-        }
+        self.options.look_ahead.unwrap_or(default)
     }
 
     fn is_live(&self, lane: usize) -> bool {
         !self.report.lost.contains(&lane)
     }
 
-    /// Takes a lane out of the job, which ends if it was the last.
-    fn retire(&mut self, lane: usize, stop: Stop, fault: Option<Fault<E>>) {
-        if self.report.lost.len() + 1 == self.lanes.len() {
-            return self.end(stop, fault);
-        }
-        tracing::warn!(lane, %stop, ?fault, "the other devices take over");
-        self.report.lost.push(lane);
-        self.abandon_trial(lane);
-        self.judge_misfits();
-    }
-
-    fn end(&mut self, stop: Stop, fault: Option<Fault<E>>) {
-        self.ended.get_or_insert((stop, fault));
+    fn has_ended(&self) -> bool {
+        self.ending.as_ref().is_some_and(|(stop, _)| match stop.item() {
+            // Sorted as a whole, the items before it would be much of the job.
+            Some(index) if self.options.sort != Sort::All && self.options.min_size == 1 => {
+                self.results.is_settled_before(index)
+            }
+            _ => true,
+        })
     }
 }

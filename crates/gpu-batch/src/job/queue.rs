@@ -1,21 +1,41 @@
-//! The items that wait to run, and the results that wait for their turn.
+//! The items that wait to run.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 
 use gpu_core::policy::{BatchShape, Items};
 
-/// Items that travel together, as parallel columns so that each can be lent as a slice.
+/// An item, with what a job needs to know of it.
+#[derive(Debug)]
+pub(super) struct Entry<T> {
+    pub(super) item: T,
+    pub(super) index: usize,
+    pub(super) length: usize,
+    pub(super) key: u64,
+}
+
+/// Items that share a key, as parallel columns so that each can be lent as a slice.
 #[derive(Debug)]
 pub(super) struct Group<T> {
     pub(super) items: Vec<T>,
     pub(super) indices: Vec<usize>,
     pub(super) lengths: Vec<usize>,
+    key: u64,
 }
 
 impl<T> Group<T> {
     pub(super) fn shape(&self) -> BatchShape {
         BatchShape::new(self.items.len(), self.lengths.iter().copied().max().unwrap_or(1))
+    }
+
+    /// Leaves the first `count` items, and returns the others.
+    pub(super) fn split_off(&mut self, count: usize) -> Self {
+        Self {
+            items: self.items.split_off(count),
+            indices: self.indices.split_off(count),
+            lengths: self.lengths.split_off(count),
+            key: self.key,
+        }
     }
 
     /// Drops all but the longest item.
@@ -25,19 +45,19 @@ impl<T> Group<T> {
             items: vec![self.items.swap_remove(at)],
             indices: vec![self.indices[at]],
             lengths: vec![self.lengths[at]],
+            key: self.key,
         }
     }
 }
 
-/// The items that were taken from the source and have yet to run.
 pub(super) struct Queue<T> {
-    items: VecDeque<T>,
-    indices: VecDeque<usize>,
+    /// Those that have come since the last batch was cut, and are yet to be sorted.
+    arrivals: Vec<Entry<T>>,
+    entries: VecDeque<Entry<T>>,
+    /// The lengths of the entries, which a policy reads as one slice.
     lengths: VecDeque<usize>,
-    /// How many items the source has given.
-    pub(super) taken: usize,
-    pub(super) exhausted: bool,
     longest: usize,
+    has_keys: bool,
     /// The last length to arrive, for as long as none has been greater than the one before.
     descending_to: Option<usize>,
 }
@@ -45,120 +65,93 @@ pub(super) struct Queue<T> {
 impl<T> Queue<T> {
     pub(super) fn new() -> Self {
         Self {
-            items: VecDeque::new(),
-            indices: VecDeque::new(),
+            arrivals: Vec::new(),
+            entries: VecDeque::new(),
             lengths: VecDeque::new(),
-            taken: 0,
-            exhausted: false,
             longest: 1,
+            has_keys: false,
             descending_to: Some(usize::MAX),
         }
     }
 
     pub(super) fn len(&self) -> usize {
-        self.items.len()
+        self.entries.len() + self.arrivals.len()
     }
 
-    pub(super) fn lengths(&self) -> &VecDeque<usize> {
-        &self.lengths
+    pub(super) fn arrivals(&self) -> usize {
+        self.arrivals.len()
     }
 
-    /// Takes up to `count` items from the source, and queues them longest first if `sorted`.
-    pub(super) fn pull(
-        &mut self,
-        source: impl Iterator<Item = (T, usize)>,
-        count: usize,
-        sorted: bool,
-    ) {
-        let before = self.len();
-        let arrivals = source.take(count).zip(self.taken..);
-        if sorted {
-            let mut arrivals: Vec<_> = arrivals.collect();
-            arrivals.sort_by_key(|&((_, length), _)| Reverse(length));
-            arrivals.into_iter().for_each(|arrival| self.push(arrival));
-        } else {
-            arrivals.for_each(|arrival| self.push(arrival));
+    pub(super) fn entries(&self) -> &VecDeque<Entry<T>> {
+        &self.entries
+    }
+
+    pub(super) fn push(&mut self, entry: Entry<T>) {
+        self.has_keys |= entry.key != 0;
+        self.arrivals.push(entry);
+    }
+
+    /// Lines the arrivals up: by key, and within a key longest first if `sorted`.
+    pub(super) fn admit(&mut self, sorted: bool) {
+        if sorted || self.has_keys {
+            let length = |entry: &Entry<T>| Reverse(if sorted { entry.length } else { 0 });
+            self.arrivals.sort_by_key(|entry| (entry.key, length(entry)));
         }
-        let arrived = self.len() - before;
-        self.taken += arrived;
-        self.exhausted = arrived < count;
+        for entry in self.arrivals.drain(..) {
+            let length = entry.length;
+            self.longest = self.longest.max(length);
+            self.descending_to = self.descending_to.filter(|&it| length <= it).and(Some(length));
+            self.lengths.push_back(length);
+            self.entries.push_back(entry);
+        }
     }
 
-    fn push(&mut self, ((item, length), index): ((T, usize), usize)) {
-        let length = length.max(1);
-        self.longest = self.longest.max(length);
-        self.descending_to = self.descending_to.filter(|&last| length <= last).and(Some(length));
-        self.items.push_back(item);
-        self.indices.push_back(index);
-        self.lengths.push_back(length);
-    }
-
-    /// What a policy sees. The queue is not empty.
-    pub(super) fn ahead(&mut self, total: Option<usize>) -> Items<'_> {
+    /// What a policy sees: at most `most` items that can share a batch. `unread` are still to come.
+    pub(super) fn ahead(&mut self, most: usize, unread: Option<usize>) -> Items<'_> {
         if !self.lengths.as_slices().1.is_empty() {
             // With this much spare room the ring wraps rarely, so the cost per item is constant.
             self.lengths.reserve(self.lengths.len());
         }
-        let remaining = total.map(|total| total.saturating_sub(self.taken) + self.items.len());
-        let lengths = &*self.lengths.make_contiguous();
-        let longest = if self.descending_to.is_some() { lengths[0] } else { self.longest };
-        Items::new(lengths, longest, remaining)
+        let mut count = most.min(self.entries.len());
+        let mut remaining = unread.map(|unread| unread + self.entries.len());
+        if self.has_keys {
+            let is_other = |entry: &Entry<T>| entry.key != self.entries[0].key;
+            if let Some(end) = self.entries.iter().take(count.saturating_add(1)).position(is_other)
+            {
+                (count, remaining) = (end, Some(end));
+            }
+        }
+        let lengths = &self.lengths.make_contiguous()[..count];
+        let first = lengths.first().filter(|_| self.descending_to.is_some());
+        Items::new(lengths, first.copied().unwrap_or(self.longest), remaining)
     }
 
     /// Removes `count` items, starting at the position `from`.
     pub(super) fn take(&mut self, from: usize, count: usize) -> Group<T> {
-        Group {
-            items: self.items.drain(from..from + count).collect(),
-            indices: self.indices.drain(from..from + count).collect(),
-            lengths: self.lengths.drain(from..from + count).collect(),
-        }
+        let key = self.entries[from].key;
+        let taken = self.entries.drain(from..from + count);
+        let (items, indices) = taken.map(|entry| (entry.item, entry.index)).unzip();
+        Group { items, indices, lengths: self.lengths.drain(from..from + count).collect(), key }
     }
 
     /// Returns items to the head of the line.
     pub(super) fn put_back(&mut self, group: Group<T>) {
-        if group.lengths.last() < self.lengths.front() {
+        if group.lengths.last().is_some_and(|last| Some(last) < self.lengths.front()) {
             self.descending_to = None;
         }
-        group.items.into_iter().rev().for_each(|item| self.items.push_front(item));
-        group.indices.into_iter().rev().for_each(|index| self.indices.push_front(index));
-        group.lengths.into_iter().rev().for_each(|length| self.lengths.push_front(length));
-    }
-}
-
-enum Slot<R> {
-    Open,
-    Done(R),
-    Skipped,
-}
-
-/// Puts results back in the order of their items.
-pub(super) struct Reorder<R> {
-    slots: VecDeque<Slot<R>>,
-    /// The index of the first slot. Every earlier item has been delivered or skipped.
-    pub(super) passed: usize,
-}
-
-impl<R> Reorder<R> {
-    pub(super) fn new() -> Self {
-        Self { slots: VecDeque::new(), passed: 0 }
-    }
-
-    /// Settles an item: with its result, or with none if it is skipped.
-    pub(super) fn settle(&mut self, index: usize, result: Option<R>) {
-        let at = index - self.passed;
-        if at >= self.slots.len() {
-            self.slots.resize_with(at + 1, || Slot::Open);
+        let Group { items, indices, lengths, key } = group;
+        for ((item, index), length) in items.into_iter().zip(indices).zip(lengths).rev() {
+            self.entries.push_front(Entry { item, index, length, key });
+            self.lengths.push_front(length);
         }
-        self.slots[at] = result.map_or(Slot::Skipped, Slot::Done);
     }
 
-    pub(super) fn pop(&mut self) -> Option<(usize, R)> {
-        loop {
-            let slot = self.slots.pop_front_if(|slot| !matches!(slot, Slot::Open))?;
-            self.passed += 1;
-            if let Slot::Done(result) = slot {
-                return Some((self.passed - 1, result));
-            }
+    /// Drops the items that `keep` refuses.
+    pub(super) fn retain(&mut self, mut keep: impl FnMut(&Entry<T>) -> bool) {
+        self.arrivals.retain(&mut keep);
+        self.entries.retain(keep);
+        if self.entries.len() < self.lengths.len() {
+            self.lengths = self.entries.iter().map(|entry| entry.length).collect();
         }
     }
 }

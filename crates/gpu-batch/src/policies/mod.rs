@@ -1,9 +1,8 @@
-//! The policies that come with the crate.
+//! The policies that ship.
 
 mod adaptive;
 mod doubling;
-mod fixed;
 
 pub use adaptive::Adaptive;
+pub(crate) use adaptive::SHARE_OF_FATAL;
 pub use doubling::Doubling;
-pub use fixed::Fixed;

@@ -20,6 +20,6 @@ fn a_fixed_size_shrinks_on_failure_and_comes_back() {
     let rig = Rig::items(5000).with(|options| options.fixed_size = Some(100));
     let run = rig.run(|call| call.oom_if(call.size > 30 && (2..10).contains(&call.number)));
     run.assert_delivered(5000);
-    assert_eq!(run.sizes()[..6], [100, 100, 100, 50, 25, 25]);
+    assert_eq!(run.sizes()[..6], [100, 100, 100, 70, 23, 23]);
     assert_eq!(run.usual_size(2000..5000), 100);
 }

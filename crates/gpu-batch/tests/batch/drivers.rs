@@ -1,10 +1,12 @@
+use std::cell::Cell;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Barrier, Mutex};
 use std::{env, fmt, io};
 
 use futures_lite::future::block_on;
-use gpu_batch::{Batch, Batches, Doubling, Lane, Sort, Stop};
+use gpu_batch::meter::SampledMeter;
+use gpu_batch::{Batch, Batches, Doubling, Lane, Sizer, Sort, Stop};
 use gpu_core::classify::{Class, Failure, Verdict};
 use gpu_core::pool::PoolOptions;
 use gpu_core::{Context, Error, ErrorClassifier, Result};
@@ -15,27 +17,31 @@ use tracing::{Event, Metadata, Subscriber};
 
 const MIB: usize = 1 << 20;
 
+/// Goes by an error's kind, or else by one phrase.
 struct ByKind;
 
 impl ErrorClassifier for ByKind {
     fn classify(&self, failure: &Failure<'_>) -> Option<Verdict> {
+        if failure.stderr.ends_with(b"out of memory") {
+            return Some(Verdict::new(Class::DeviceOom, "phrase", ""));
+        }
         let error = failure.causes().find_map(|cause| cause.downcast_ref::<Error>())?;
         Some(Verdict::new(error.kind().into(), "kind", ""))
     }
 }
 
-fn device(mib: usize) -> (Arc<SimDevice>, Context) {
+pub(crate) fn device(mib: usize) -> (Arc<SimDevice>, Context) {
     let sim = SimDevice::builder().capacity((mib * MIB) as u64).build();
     let pool = Pool::new(sim.clone(), &PoolOptions::default()).unwrap();
     (sim, Context::new(Arc::new(pool)))
 }
 
-fn lane(context: &Context) -> Lane {
+pub(crate) fn lane(context: &Context) -> Lane {
     Lane::new(context.clone(), Arc::new(ByKind))
 }
 
 /// Takes 2 MiB an item, in two buffers, so that a failed call is left holding one.
-fn step(batch: &Batch<usize>) -> Result<Vec<usize>> {
+pub(crate) fn step(batch: &Batch<usize>) -> Result<Vec<usize>> {
     let buffer = || batch.stream().alloc::<u8>(batch.items().len() * MIB);
     let _buffers = (buffer()?, buffer()?);
     Ok(batch.items().to_vec())
@@ -95,7 +101,7 @@ fn an_error_of_the_sink_is_never_retried_even_if_it_is_lack_of_memory() {
         |index, result| std::future::ready(sink(index, result)),
     ));
     for error in [blocking.unwrap_err(), awaited.unwrap_err()] {
-        assert_eq!((error.stop(), error.report().batches), (Stop::Sink, 1));
+        assert_eq!((error.stop(), error.report().batches), (Stop::Sink, 2));
     }
     assert_eq!(seen, [0, 1, 2, 0, 1, 2]);
 }
@@ -160,6 +166,58 @@ fn the_loss_of_every_device_ends_the_job() {
     assert_eq!(error.unwrap_err().class(), Class::DeviceLost);
 }
 
+#[test]
+fn a_stream_runs_only_as_far_as_it_is_read_and_a_kept_sizer_starts_where_it_was() {
+    let (context, mut sizer, taken) = (device(256).1, Sizer::default(), Cell::new(0));
+    let endless = (0..).inspect(|_| taken.update(|count| count + 1));
+    let mut results = Batches::new(lane(&context), endless).sizer(&mut sizer).stream(step).unwrap();
+    assert_eq!((results.next().unwrap().unwrap(), taken.get()), ((0, 0), 1));
+    assert!(results.take(2000).map(|result| result.unwrap().1).eq(1..=2000));
+    assert!(taken.get() < 3000);
+    let again = Batches::new(lane(&context), 0..1000).sizer(&mut sizer).run(step).unwrap();
+    assert!(again.report().batches <= 10, "{:?}", again.report());
+}
+
+#[test]
+fn a_panic_is_retried_only_if_it_says_out_of_memory() {
+    let run = |words: &'static str| {
+        std::panic::catch_unwind(|| {
+            let results = Batches::new(lane(&device(256).1), 0..300).run(|batch| {
+                assert!(batch.items().len() <= 10, "{words}");
+                step(batch)
+            });
+            results.unwrap().len()
+        })
+    };
+    assert_eq!((run("CUDA out of memory").ok(), run("no such layer").ok()), (Some(300), None));
+}
+
+#[test]
+fn what_a_pressure_callback_would_give_back_counts_as_room() {
+    let (_sim, context) = device(256);
+    let stream = context.stream().unwrap();
+    let shards = (0..62).map(|_| stream.alloc::<u8>(4 * MIB).unwrap());
+    let cache = Mutex::new(Vec::from_iter(shards));
+    let _registered = context.on_pressure(move |_| cache.lock().unwrap().clear());
+    let results = Batches::new(lane(&context), 0..2000).run(step).unwrap();
+    assert!(results.report().batches < 30, "{:?}", results.report());
+}
+
+#[test]
+fn a_meter_of_the_callers_sizes_memory_that_is_not_ours() {
+    let used = Arc::new(AtomicU64::new(0));
+    let (seen, held) = (Arc::clone(&used), Arc::clone(&used));
+    let meter = SampledMeter::new(move || Some(1000 - seen.load(Ordering::Relaxed)));
+    let job = Batches::new(lane(&device(64).1), 0..2000).meter(meter);
+    let job = job.on_progress(move |_| held.store(0, Ordering::Relaxed));
+    let results = job.run(|batch| {
+        assert!(batch.items().len() <= 100);
+        used.store(10 * batch.items().len() as u64, Ordering::Relaxed);
+        Result::<_>::Ok(batch.items().to_vec())
+    });
+    assert!(results.unwrap().report().batches < 30);
+}
+
 /// Runs one test of this file in a process of its own, and returns what it printed.
 fn output_of(test: &str, batch_size: &str) -> String {
     let mut command = Command::new(env::current_exe().unwrap());
@@ -203,7 +261,7 @@ fn print_the_log_of_a_job() {
 #[test]
 fn tracing_shows_the_reason_for_each_size() {
     let log = output_of("print_the_log_of_a_job", "");
-    assert!(log.contains(r#"size=4 first=0 reason="a first look""#), "{log}");
+    assert!(log.contains(r#"size=1 first=0 reason="a first look""#), "{log}");
 }
 
 #[test]

@@ -7,3 +7,4 @@ mod options;
 mod property;
 mod retry;
 mod rig;
+mod service;

@@ -4,23 +4,19 @@ use std::io;
 use std::time::Duration;
 
 use fastrand::Rng;
-use gpu_batch::job::{Attempt, Job, Next};
-use gpu_batch::{Adaptive, Doubling, Options, Sort};
+use gpu_batch::job::{Attempt, Job, Next, Settled};
+use gpu_batch::{Adaptive, Doubling, OnError, Options, Sizer, Sort};
 use gpu_core::BatchPolicy;
 use gpu_core::classify::Class;
-use gpu_core::policy::{BatchShape, Decision, Headroom, Items, Outcome};
+use gpu_core::policy::{BatchShape, Death, Decision, Headroom, Items, Outcome};
 
-use crate::rig::fault;
+use crate::rig::{fault, fill};
 
 struct Erratic(Rng);
 
 impl BatchPolicy for Erratic {
     fn next(&mut self, _: &Items<'_>, _: Option<&Headroom>) -> Decision {
-        match self.0.u8(..) {
-            0 => Decision::give_up("a whim"),
-            1..20 => Decision::wait(Duration::from_millis(self.0.u64(..50)), "a whim"),
-            _ => Decision::run(self.0.usize(..) >> self.0.u32(..usize::BITS), "a whim"),
-        }
+        Decision::run(self.0.usize(..) >> self.0.u32(..usize::BITS), "a whim")
     }
 
     fn observe(&mut self, _: &BatchShape, _: &Outcome) {}
@@ -30,7 +26,7 @@ fn policy(rng: &mut Rng) -> Box<dyn BatchPolicy> {
     match rng.u8(..5) {
         0 => Box::new(Erratic(rng.fork())),
         1 => Box::new(Doubling::new()),
-        2 => Box::new(Adaptive::for_host()),
+        2 => Box::new(Adaptive::whole()),
         _ => Box::new(Adaptive::new()),
     }
 }
@@ -46,6 +42,7 @@ fn options(rng: &mut Rng) -> Options {
     options.max_skipped = sometimes(3).map_or(usize::MAX, |items| items - 1);
     options.sort =
         sometimes(40).map(Sort::Window).or(sometimes(1).and(Some(Sort::All))).unwrap_or_default();
+    options.on_error = [OnError::Stop, OnError::Find, OnError::Skip][rng.usize(..3)];
     options.patience = Some(Duration::from_millis(rng.u64(..500)));
     options
 }
@@ -60,11 +57,12 @@ fn check(seed: u64) -> (bool, usize) {
     let flakiness = [0.0, 0.0, 0.05, 0.5][rng.usize(..4)];
     let (has_readings, has_total) = (rng.bool(), rng.bool());
 
-    let policies = (0..lanes).map(|_| policy(rng)).collect();
-    let mut job = Job::<usize, usize, io::Error>::new(options(rng), policies).unwrap();
-    let items = lengths.iter().copied().enumerate();
-    let mut source: Box<dyn Iterator<Item = _>> =
-        if has_total { Box::new(items) } else { Box::new(items.filter(|_| true)) };
+    let mut sizers: Vec<_> = (0..lanes).map(|_| Sizer::new(policy(rng))).collect();
+    let mut job = Job::<usize, usize, io::Error>::new(options(rng), &mut sizers).unwrap();
+    let mut source = lengths.iter().copied().enumerate();
+    if has_total {
+        job.expect(count);
+    }
     let mut running: Vec<Option<Attempt<usize>>> = (0..lanes).map(|_| None).collect();
     let mut delivered = Vec::new();
     let finished = (0..200_000).find_map(|_| {
@@ -87,23 +85,27 @@ fn check(seed: u64) -> (bool, usize) {
                     _ => Class::DeviceOom,
                 })
             };
-            match failure {
-                _ if rng.f64() < flakiness / 10.0 => job.put_back(attempt),
-                None => job.succeeded(attempt, items, outcome),
-                Some(class) => _ = job.failed(attempt, fault(class, String::new()), outcome),
+            let death = (failure.is_some() && rng.f64() < flakiness / 2.0)
+                .then(|| [Death::WhileStarting, Death::WhileRunning][rng.usize(..2)]);
+            let results = failure.map_or(Ok(items), |class| Err(fault(class, String::new())));
+            if rng.f64() < flakiness / 10.0 {
+                job.put_back(attempt);
+            } else {
+                let settled = Settled { results, outcome: outcome.with_death(death) };
+                _ = job.finish(attempt, &mut sizers[lane], settled);
             }
         } else {
             let room = has_readings.then(|| Headroom::new(limits[lane] as u64));
-            match job.next(lane, room, &mut source) {
+            fill(&mut job, &sizers[lane], &mut source);
+            match job.next(lane, &mut sizers[lane], room) {
                 Ok(Next::Run(attempt)) => running[lane] = Some(attempt),
                 Ok(Next::Wait(_) | Next::Idle) => {}
                 Ok(Next::Done) => finished = Some(true),
                 Err(_) => finished = Some(false),
             }
         }
-        for (index, result) in job.ready() {
-            assert_eq!(index, result, "seed {seed}");
-            delivered.push(index);
+        while let Some((index, fate)) = job.pop() {
+            delivered.extend(fate.inspect(|&result| assert_eq!(index, result, "seed {seed}")));
         }
         finished
     });

@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use gpu_batch::Stop;
+use gpu_batch::{OnError, Sort, Stop};
 use gpu_core::BatchPolicy;
 use gpu_core::classify::Class;
-use gpu_core::policy::{BatchShape, Decision, Headroom, Items, Outcome};
+use gpu_core::policy::{BatchShape, Death, Decision, Headroom, Items, Outcome};
 
 use crate::rig::{Call, Reply, Rig};
 
@@ -116,8 +116,45 @@ fn the_job_ends_whatever_the_policy_says() {
     };
     run(Decision::run(usize::MAX, "all")).assert_delivered(100);
     run(Decision::run(0, "none")).assert_delivered(100);
-    assert_eq!(run(Decision::give_up("why")).stop(), Some(Stop::GaveUp { reason: "why" }));
-    for pause in [Duration::ZERO, Duration::MAX] {
-        assert!(matches!(run(Decision::wait(pause, "")).stop(), Some(Stop::NothingFits { .. })));
+}
+
+fn buggy(items: &[usize]) -> impl Fn(&Call) -> Reply {
+    |call| call.fail_if(items.iter().any(|item| call.indices.contains(item)), Class::Other)
+}
+
+#[test]
+fn the_item_that_raises_is_found_and_all_before_it_is_delivered() {
+    for sort in [Sort::Never, Sort::Window(700)] {
+        let rig = Rig::lengths((0..3000).map(|item| 1 + item * 7 % 50).collect());
+        let run =
+            rig.with(|o| (o.on_error, o.sort) = (OnError::Find, sort)).run(buggy(&[2000, 1990]));
+        assert_eq!((run.stop(), run.releases), (Some(Stop::ItemFailed { index: 1990 }), 0));
+        assert!(run.delivered.iter().copied().eq(0..1990));
     }
+}
+
+#[test]
+fn items_that_raise_can_be_skipped() {
+    let rig = Rig::items(3000).with(|o| (o.on_error, o.max_skipped) = (OnError::Skip, 9));
+    let run = rig.run(buggy(&[0, 77, 78, 2999]));
+    assert_eq!((run.stop(), run.skipped()), (None, vec![0, 77, 78, 2999]));
+    assert_eq!(run.delivered.len(), 2996);
+}
+
+#[test]
+fn an_error_that_no_item_causes_alone_still_ends_the_job() {
+    let rig = Rig::items(3000).with(|options| options.on_error = OnError::Find);
+    let run = rig.run(|call| call.fail_if(call.size > 1, Class::Other));
+    assert_eq!(run.stop(), Some(Stop::Failed));
+}
+
+#[test]
+fn a_size_that_kills_the_worker_is_left_alone() {
+    let run = Rig::items(5000).run(|call| {
+        let mut reply = call.fail_if(call.size > 300, Class::DeviceLost);
+        reply.outcome.death = reply.outcome.failure.and(Some(Death::WhileRunning));
+        reply
+    });
+    run.assert_delivered(5000);
+    assert!(run.report.failures <= 2, "{:?}", run.sizes());
 }

@@ -3,8 +3,8 @@
 use std::io;
 use std::time::Duration;
 
-use gpu_batch::job::{Fault, Job, Next};
-use gpu_batch::{Adaptive, JobError, Options, Report, Stop};
+use gpu_batch::job::{Fault, Job, Next, Settled};
+use gpu_batch::{JobError, Options, Report, Sizer, Stop};
 use gpu_core::BatchPolicy;
 use gpu_core::classify::{Class, Verdict};
 use gpu_core::policy::{Headroom, Outcome};
@@ -35,6 +35,13 @@ impl Call {
         self.fail_if(fails, Class::DeviceOom)
     }
 
+    /// A call that needs `bytes` of a `limit` that would kill it.
+    pub(crate) fn at_risk(&self, bytes: usize, limit: usize) -> Reply {
+        assert!(bytes <= limit, "call {} of {} items was killed", self.number, self.size);
+        let room = Headroom::new(u64::MAX).with_fatal(Some(limit as u64));
+        Reply { outcome: self.ok().outcome.with_host_peak(Some(bytes as u64)), room: Some(room) }
+    }
+
     /// A call that needs `bytes` of `limit`, with readings of both.
     pub(crate) fn measured(&self, bytes: usize, limit: usize) -> Reply {
         let peak = (bytes <= limit).then_some(bytes as u64);
@@ -52,9 +59,23 @@ pub(crate) fn fault(class: Class, message: String) -> Fault<io::Error> {
     Fault::step(io::Error::other(message), Some(Verdict::new(class, "test", "")))
 }
 
+/// Pushes the items that the job wants, each with its length.
+pub(crate) fn fill<T, R, E>(
+    job: &mut Job<T, R, E>,
+    sizer: &Sizer,
+    source: &mut impl Iterator<Item = (T, usize)>,
+) {
+    while job.wants(sizer) > 0 {
+        match source.next() {
+            Some((item, length)) => _ = job.push(item, length),
+            None => job.close(),
+        }
+    }
+}
+
 pub(crate) struct Rig {
     pub(crate) options: Options,
-    policy: Box<dyn BatchPolicy>,
+    sizer: Sizer,
     lengths: Vec<usize>,
 }
 
@@ -65,6 +86,7 @@ pub(crate) struct Run {
     pub(crate) releases: usize,
     pub(crate) waited: Duration,
     pub(crate) report: Report,
+    sizer: Sizer,
     pub(crate) error: Option<JobError<io::Error>>,
 }
 
@@ -74,11 +96,16 @@ impl Rig {
     }
 
     pub(crate) fn lengths(lengths: Vec<usize>) -> Self {
-        Self { options: Options::default(), policy: Box::new(Adaptive::new()), lengths }
+        Self { options: Options::default(), sizer: Sizer::default(), lengths }
     }
 
     pub(crate) fn policy(self, policy: impl BatchPolicy + 'static) -> Self {
-        Self { policy: Box::new(policy), ..self }
+        Self { sizer: Sizer::new(Box::new(policy)), ..self }
+    }
+
+    /// Goes on with what an earlier run has learned.
+    pub(crate) fn after(self, run: Run) -> Self {
+        Self { sizer: run.sizer, ..self }
     }
 
     pub(crate) fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
@@ -87,12 +114,15 @@ impl Rig {
     }
 
     pub(crate) fn run(self, mut device: impl FnMut(&Call) -> Reply) -> Run {
-        let mut job = Job::new(self.options, vec![self.policy]).unwrap();
+        let mut sizer = self.sizer;
+        let mut job = Job::new(self.options, [&mut sizer]).unwrap();
+        job.expect(self.lengths.len());
         let mut source = self.lengths.into_iter().enumerate();
         let (mut run, mut room) = (Run::default(), None);
         loop {
             assert!(run.calls.len() < 100_000, "the job does not end");
-            match job.next(0, room, &mut source) {
+            fill(&mut job, &sizer, &mut source);
+            match job.next(0, &mut sizer, room) {
                 Ok(Next::Run(attempt)) => {
                     let mut call = Call {
                         number: run.calls.len(),
@@ -104,26 +134,30 @@ impl Rig {
                     };
                     let Reply { outcome, room: reading } = device(&call);
                     (room, call.failed) = (reading, outcome.failure.is_some());
-                    match outcome.failure {
-                        None => job.succeeded(attempt, call.indices.clone(), outcome),
+                    let results = match outcome.failure {
+                        None => Ok(call.indices.clone()),
                         Some(class) => {
-                            let fault = fault(class, format!("call {}", call.number));
-                            run.releases += usize::from(job.failed(attempt, fault, outcome));
+                            let mut verdict = Verdict::new(class, "test", "");
+                            verdict.requested_bytes = outcome.refused;
+                            let error = io::Error::other(format!("call {}", call.number));
+                            Err(Fault::step(error, Some(verdict)))
                         }
-                    }
+                    };
+                    let ran_out = job.finish(attempt, &mut sizer, Settled { results, outcome });
+                    run.releases += usize::from(ran_out);
                     run.calls.push(call);
                 }
                 Ok(Next::Wait(pause)) => run.waited += pause,
-                Ok(Next::Idle) => panic!("the only lane is idle"),
+                Ok(Next::Idle) => assert!(job.wants(&sizer) > 0, "the only lane is idle"),
                 Ok(Next::Done) => break,
                 Err(error) => {
                     run.error = Some(error);
                     break;
                 }
             }
-            run.delivered.extend(job.ready().map(|(_, result)| result));
+            run.delivered.extend(std::iter::from_fn(|| job.pop()).filter_map(|(_, it)| it.ok()));
         }
-        Run { report: job.report().clone(), ..run }
+        Run { report: job.report().clone(), sizer, ..run }
     }
 }
 

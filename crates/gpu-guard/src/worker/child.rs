@@ -59,6 +59,8 @@ impl Child {
             let _ = dropped.recv();
         })?;
         let process = result.recv().map_err(io::Error::other)??;
+        // Otherwise the kernel kills whichever is larger, and that may be the parent.
+        let _ = std::fs::write(format!("/proc/{}/oom_score_adj", process.id()), "1000");
         Ok(Self { process, socket, stderr, has_ended: false, _parent_thread })
     }
 

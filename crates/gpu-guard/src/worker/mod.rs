@@ -1,9 +1,8 @@
 //! A long-lived child process that answers requests, and is replaced when it dies.
 //!
 //! Requests and replies are plain bytes, so the child can be written in any language that can
-//! call [`Parent`]. [`Isolated`](crate::Isolated) is the typed driver for a Rust step. Another
-//! driver passes each attempt of its [`Job`] to [`Worker::call`], and each error to
-//! [`Worker::recover`].
+//! call [`Parent`]. [`Isolated`](crate::Isolated) is the typed runner for a Rust step. A
+//! worker only calls and reports. What follows from a death is its job's and its sizer's to say.
 
 mod child;
 mod error;
@@ -15,21 +14,23 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use gpu_batch::job::{Attempt, Fault, Job};
-use gpu_batch::{JobError, Stop};
 use gpu_classify::{Classifier, Scanner};
 use gpu_core::classify::{Class, Verdict};
-use gpu_core::policy::Outcome;
+use gpu_core::policy::{BatchShape, Death, Headroom, Outcome};
+use gpu_limits::Limits;
 
 use crate::process::{OomKills, keep_tail, oom_kill_verdict, was_killed};
 use child::{Child, Silence};
 use error::Details;
 pub use error::{Fate, WorkerError};
-pub use wire::Parent;
 use wire::{Complaint, FAILURE, READY, REPLY};
+pub use wire::{Parent, Readings};
 
 /// How much of a dead worker's stderr its error quotes.
 const QUOTED_BYTES: usize = 2048;
+/// With no time limit set, a call hangs if it takes this long, and ten times what was expected.
+const LEAST_TIME_LIMIT: Duration = Duration::from_secs(600);
+const TIMES_EXPECTED: f64 = 10.0;
 
 /// The parent's handle on a worker. The process starts with the first call, and ends when this
 /// is dropped or the parent dies.
@@ -38,15 +39,16 @@ const QUOTED_BYTES: usize = 2048;
 pub struct Worker {
     command: Box<dyn FnMut() -> Command + Send>,
     classifier: Classifier,
-    time_limit: Duration,
+    time_limit: Option<Duration>,
     start_limit: Duration,
-    max_restarts: u32,
+    pub(crate) max_restarts: u32,
     child: Option<Child>,
     oom_kills: Option<OomKills>,
-    last_call: Duration,
-    /// Since the last reply: the restarts that count, and the smallest batch that did not fit.
-    restarts: u32,
-    smallest_failed: Option<usize>,
+    limits: Limits,
+    outcome: Outcome,
+    /// The worker's latest reading, and the host's free memory when that arrived.
+    room: Option<(Headroom, u64)>,
+    seconds_a_token: f64,
 }
 
 /// What the worker has written to stderr during one exchange.
@@ -70,21 +72,23 @@ impl Worker {
         Self {
             command: Box::new(command),
             classifier: Classifier::for_program(),
-            time_limit: Duration::from_secs(600),
+            time_limit: None,
             start_limit: Duration::from_secs(600),
             max_restarts: 5,
             child: None,
             oom_kills: None,
-            last_call: Duration::ZERO,
-            restarts: 0,
-            smallest_failed: None,
+            limits: Limits::find(),
+            outcome: Outcome::default(),
+            room: None,
+            seconds_a_token: 0.0,
         }
     }
 
-    /// How long one call may take. Ten minutes by default; `Duration::MAX` is no limit.
+    /// How long one call may take. `Duration::MAX` is no limit. By default it is ten minutes, or
+    /// ten times what the last call leads one to expect, whichever is longer.
     #[must_use]
     pub fn time_limit(self, time_limit: Duration) -> Self {
-        Self { time_limit, ..self }
+        Self { time_limit: Some(time_limit), ..self }
     }
 
     /// How long the process may take to ask for its first request. Ten minutes by default.
@@ -111,114 +115,84 @@ impl Worker {
         self.child.as_ref().map(Child::id)
     }
 
-    /// How long the last call took, without any start of the process.
-    pub fn last_call(&self) -> Duration {
-        self.last_call
+    /// Ends the process. The next call starts another.
+    pub fn end(&mut self) {
+        self.child = None;
     }
 
-    /// Sends `request` and waits for the reply, first starting the process if there is none.
+    /// What was measured of the last call, and whether the process survived it.
+    pub fn outcome(&self) -> Outcome {
+        self.outcome
+    }
+
+    /// The room that the worker last reported, less what others have taken of the host since.
+    pub fn room(&self) -> Option<Headroom> {
+        let (room, free_then) = self.room?;
+        let taken = free_then.saturating_sub(self.host_free());
+        Some(room.with_fatal(room.fatal.map(|fatal| fatal.saturating_sub(taken))))
+    }
+
+    /// Sends the `request` for a batch of this `shape` and waits for the reply, first starting the
+    /// process if there is none.
     ///
     /// `keep_waiting` is asked every 50 ms or so. Ctrl-C does not reach the worker, so this is
     /// where a program that catches it gives up.
     pub fn call(
         &mut self,
         request: &[u8],
+        shape: BatchShape,
         mut keep_waiting: impl FnMut() -> bool,
     ) -> Result<Vec<u8>, WorkerError> {
-        self.last_call = Duration::ZERO;
+        self.outcome = Outcome::default();
         if self.child.is_none() {
             self.oom_kills = Some(OomKills::watch(Path::new("/proc/self")));
-            self.exchange(None, &mut keep_waiting).inspect_err(|_| self.child = None)?;
+            self.exchange(None, self.start_limit, &mut keep_waiting).inspect_err(|_| {
+                (self.child, self.outcome.death) = (None, Some(Death::WhileStarting));
+            })?;
         }
-        let reply = self.exchange(Some(request), &mut keep_waiting)?;
-        (self.restarts, self.smallest_failed) = (0, None);
-        Ok(reply)
+        let tokens = shape.padded().max(1) as f64;
+        let expected = Duration::try_from_secs_f64(TIMES_EXPECTED * self.seconds_a_token * tokens);
+        let scaled = expected.unwrap_or(Duration::MAX).max(LEAST_TIME_LIMIT);
+        let reply =
+            self.exchange(Some(request), self.time_limit.unwrap_or(scaled), &mut keep_waiting);
+        let rate = self.outcome.elapsed.as_secs_f64() / tokens;
+        match &reply {
+            Ok(_) => self.seconds_a_token = rate,
+            Err(error) => {
+                self.outcome.death = self.was_lost_to(error).then_some(Death::WhileRunning);
+                if matches!(error.fate(), Fate::TimedOut(_)) && self.seconds_a_token == 0.0 {
+                    // With nothing measured yet, the call may only have been slow.
+                    self.seconds_a_token = rate;
+                }
+            }
+        }
+        reply
     }
 
-    /// Hands a failed `attempt` back to its `job`: to run smaller, to run again as it is in a new
-    /// process, or to end the job. Fails once restarts have brought no progress.
-    pub fn recover<T, R, E>(
-        &mut self,
-        job: &mut Job<T, R, E>,
-        attempt: Attempt<T>,
-        error: WorkerError,
-    ) -> Result<(), JobError<E>> {
-        self.recover_as(job, attempt, error, Fault::outside)
+    /// Whether a new process may fare better. Not so if this one exited for a bug, as by a panic.
+    fn was_lost_to(&self, error: &WorkerError) -> bool {
+        let class = error.verdict().class;
+        match error.fate() {
+            Fate::Cancelled | Fate::Unusable => false,
+            _ if self.child.is_some() || class == Class::Unsupported => false,
+            Fate::Died(status) => status.signal().is_some() || class != Class::Other,
+            _ => true,
+        }
     }
 
-    /// As [`recover`](Self::recover), with the fault that `blame` makes of the error.
-    pub(crate) fn recover_as<T, R, E>(
-        &mut self,
-        job: &mut Job<T, R, E>,
-        attempt: Attempt<T>,
-        mut error: WorkerError,
-        blame: fn(WorkerError, Option<Verdict>) -> Fault<E>,
-    ) -> Result<(), JobError<E>> {
-        let size = attempt.items().len();
-        let remedy = self.remedy(&error, size);
-        if remedy == Remedy::Shrink && matches!(error.fate(), Fate::TimedOut(_)) {
-            error.0.verdict.class = Class::TooLarge;
-        }
-        let is_progress = remedy == Remedy::Shrink
-            && !matches!(error.fate(), Fate::TimedOut(_))
-            && self.smallest_failed.replace(size).is_none_or(|before| size < before);
-        let verdict = error.verdict().clone();
-        let fault = blame(error, Some(verdict));
-        if self.child.is_none() && !is_progress {
-            self.restarts += 1;
-        }
-        let stop = match remedy {
-            Remedy::None => Stop::Failed,
-            _ if self.restarts > self.max_restarts => {
-                Stop::GaveUp { reason: "restarting the worker brought no progress" }
-            }
-            Remedy::Shrink => {
-                let _release = job.failed(attempt, fault, Outcome::new(self.last_call));
-                return Ok(());
-            }
-            Remedy::Repeat => {
-                tracing::warn!(?fault, "restarting the worker");
-                job.put_back(attempt);
-                // A device that is being reset, or a dead worker's memory, needs a moment.
-                let repeats = self.restarts.saturating_sub(1).min(10);
-                std::thread::sleep(Duration::from_millis(50) * repeats * repeats);
-                return Ok(());
-            }
-        };
-        (self.restarts, self.smallest_failed) = (0, None);
-        Err(JobError::new(stop, Some(fault), job.report().clone()))
-    }
-
-    fn remedy(&self, error: &WorkerError, size: usize) -> Remedy {
-        let Details { fate, verdict, while_starting, .. } = &*error.0;
-        let (class, is_again) = (verdict.class, self.restarts > 0);
-        let is_unexplained_kill =
-            |status| class == Class::SuspectedOom && was_killed(status, verdict);
-        match *fate {
-            Fate::Cancelled | Fate::Unusable => Remedy::None,
-            _ if class == Class::Unsupported => Remedy::None,
-            _ if class == Class::DeviceLost => Remedy::Repeat,
-            // One hang or unexplained kill is chance. A second may be the batch's doing.
-            Fate::TimedOut(_) if is_again && size > 1 && !while_starting => Remedy::Shrink,
-            Fate::TimedOut(_) => Remedy::Repeat,
-            Fate::Died(status) if is_unexplained_kill(status) && !is_again => Remedy::Repeat,
-            _ if class.smaller_batch_can_help() && *while_starting => Remedy::Repeat,
-            _ if class.smaller_batch_can_help() => Remedy::Shrink,
-            Fate::Died(status) if status.signal().is_some() => Remedy::Repeat,
-            // An error or an exit of its own accord, such as a panic: a bug runs once.
-            _ => Remedy::None,
-        }
+    fn host_free(&self) -> u64 {
+        self.limits.fatal().map_or(0, |room| room.free)
     }
 
     /// With no request, starts the process and waits until it is ready.
     fn exchange(
         &mut self,
         request: Option<&[u8]>,
+        limit: Duration,
         keep_waiting: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<u8>, WorkerError> {
         let while_starting = request.is_none();
-        let (expected, limit) =
-            if while_starting { (READY, self.start_limit) } else { (REPLY, self.time_limit) };
+        let expected = if while_starting { READY } else { REPLY };
         let mut child = match self.child.take() {
             Some(child) => child,
             None => Child::spawn((self.command)()).map_err(|error| unusable(error, true))?,
@@ -227,7 +201,7 @@ impl Worker {
         let watch = &mut |bytes: &[u8]| heard.add(&self.classifier, bytes);
         let answer = child.exchange(request, limit, keep_waiting, watch);
         if !while_starting {
-            self.last_call = start.elapsed();
+            self.outcome.elapsed = start.elapsed();
         }
         let mut frame = match answer {
             Ok(frame) => frame,
@@ -240,7 +214,12 @@ impl Worker {
                 return Err(self.autopsy(fate, heard, while_starting));
             }
         };
-        let outcome = match frame.pop() {
+        let kind = frame.pop();
+        if let Some(readings) = Readings::split_from(&mut frame) {
+            self.outcome = readings.add_to(self.outcome);
+            self.room = readings.room().map(|room| (room, self.host_free())).or(self.room);
+        }
+        let outcome = match kind {
             Some(kind) if kind == expected => Ok(frame),
             Some(FAILURE) => Err(self.complaint(&frame, heard, while_starting)),
             _ => return Err(unusable("it broke the protocol", while_starting)),
@@ -256,7 +235,7 @@ impl Worker {
             Ok(complaint) => complaint,
             Err(error) => return unusable(error, while_starting),
         };
-        let verdict = complaint.definite_verdict().unwrap_or_else(|| {
+        let verdict = complaint.verdict().unwrap_or_else(|| {
             let mut scanner = heard.scanner.unwrap_or_else(|| self.classifier.scanner());
             scanner.feed(format!("\n{}\n", complaint.message).as_bytes());
             scanner.verdict(Some(ExitStatusExt::from_raw(0)))
@@ -288,15 +267,6 @@ impl Worker {
             while_starting,
         }))
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Remedy {
-    /// The job picks a smaller batch.
-    Shrink,
-    /// The same batch runs in a new process.
-    Repeat,
-    None,
 }
 
 fn unusable(why: impl ToString, while_starting: bool) -> WorkerError {

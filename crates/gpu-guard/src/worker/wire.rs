@@ -1,21 +1,51 @@
 //! What a worker and its parent say to each other, and the worker's end of that.
 //!
 //! A frame is the length of its body, as 8 bytes in little-endian order, and then the body. The
-//! parent's bodies are requests. The worker's end with one byte that tells their kind.
+//! parent's bodies are requests. The worker's end with its readings, and one byte that tells
+//! their kind.
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use gpu_core::classify::{Class, Verdict};
+use gpu_core::policy::{Headroom, Outcome};
 use serde::{Deserialize, Serialize};
 
 pub(super) const READY: u8 = 0;
 pub(super) const REPLY: u8 = 1;
 pub(super) const FAILURE: u8 = 2;
 
-/// The classifier's rule for a message that says only that something failed.
-const ANY_ERROR: &str = "error";
+/// What the worker has measured: the peaks of the last call, and the room for the next.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Readings {
+    room: Option<(u64, bool, Option<u64>, Option<u64>)>,
+    peaks: (Option<u64>, Option<u64>),
+}
+
+impl Readings {
+    /// The peaks of `outcome`, and the `room` that there is now.
+    pub fn new(outcome: &Outcome, room: Option<Headroom>) -> Self {
+        let room = room.map(|room| (room.available, room.uncontested, room.fatal, room.ample));
+        Self { room, peaks: (outcome.peak, outcome.host_peak) }
+    }
+
+    pub(super) fn room(&self) -> Option<Headroom> {
+        let (available, uncontested, fatal, ample) = self.room?;
+        let room = Headroom::new(available).with_uncontested(uncontested);
+        Some(room.with_fatal(fatal).with_ample(ample))
+    }
+
+    pub(super) fn add_to(&self, outcome: Outcome) -> Outcome {
+        outcome.with_peak(self.peaks.0).with_host_peak(self.peaks.1)
+    }
+
+    /// Takes them off the end of a frame, where their length is the last byte.
+    pub(super) fn split_from(frame: &mut Vec<u8>) -> Option<Self> {
+        let length = frame.pop()?.into();
+        rmp_serde::from_slice(&frame.split_off(frame.len().checked_sub(length)?)).ok()
+    }
+}
 
 /// An error that the worker has survived.
 #[derive(Serialize, Deserialize)]
@@ -33,13 +63,15 @@ struct SentVerdict {
     vendor: Option<String>,
     sizes: [Option<u64>; 5],
     advice: String,
+    diagnosis: Option<String>,
 }
 
 impl From<Verdict> for SentVerdict {
     fn from(mut verdict: Verdict) -> Self {
         let sizes = sizes_of(&mut verdict).map(|size| *size);
+        let diagnosis = verdict.diagnosis.map(|diagnosis| diagnosis.name().into());
         let Verdict { class, rule, evidence, vendor, advice, .. } = verdict;
-        Self { class: class.to_string(), rule, evidence, vendor, sizes, advice }
+        Self { class: class.to_string(), rule, evidence, vendor, sizes, advice, diagnosis }
     }
 }
 
@@ -50,15 +82,13 @@ fn sizes_of(verdict: &mut Verdict) -> [&mut Option<u64>; 5] {
 }
 
 impl Complaint {
-    /// The worker's own verdict, if it names a cause. Otherwise stderr may know more.
-    pub(super) fn definite_verdict(&mut self) -> Option<Verdict> {
+    /// The worker's own verdict, if it gave one.
+    pub(super) fn verdict(&mut self) -> Option<Verdict> {
         let sent = self.verdict.take()?;
-        let class = sent.class.parse().ok()?;
-        if class == Class::SuspectedOom || sent.rule == ANY_ERROR {
-            return None;
-        }
+        let class: Class = sent.class.parse().ok()?;
         let mut verdict = Verdict::new(class, sent.rule, sent.evidence);
         (verdict.vendor, verdict.advice) = (sent.vendor, sent.advice);
+        verdict.diagnosis = sent.diagnosis.and_then(|name| name.parse().ok());
         sizes_of(&mut verdict).into_iter().zip(sent.sizes).for_each(|(size, sent)| *size = sent);
         Some(verdict)
     }
@@ -85,7 +115,7 @@ impl Parent {
     /// The first call tells the parent that the worker has finished starting.
     pub fn receive(&mut self) -> io::Result<Option<Vec<u8>>> {
         if !std::mem::replace(&mut self.is_ready, true) {
-            write_frame(&self.socket, &[&[READY]])?;
+            self.send(READY, &[], Readings::default())?;
         }
         match read_frame(&self.socket) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(None),
@@ -94,25 +124,31 @@ impl Parent {
     }
 
     /// Answers the request.
-    pub fn reply(&mut self, body: &[u8]) -> io::Result<()> {
-        write_frame(&self.socket, &[body, &[REPLY]])
+    pub fn reply(&mut self, body: &[u8], readings: Readings) -> io::Result<()> {
+        self.send(REPLY, body, readings)
     }
 
     /// Answers the request with an error or, before the first one, says why the worker cannot
     /// start.
     ///
-    /// `message` should hold the error's causes too. Unless `verdict` names a cause, the parent
+    /// `message` should hold the error's causes too. With no `verdict`, the parent
     /// classifies it together with stderr. `detail` is for the caller, such as a pickled exception.
     pub fn fail(
         &mut self,
         message: &str,
         verdict: Option<Verdict>,
         detail: &[u8],
+        readings: Readings,
     ) -> io::Result<()> {
         let verdict = verdict.map(SentVerdict::from);
         let complaint = Complaint { message: message.into(), detail: detail.into(), verdict };
         let body = rmp_serde::to_vec(&complaint).map_err(io::Error::other)?;
-        write_frame(&self.socket, &[&body, &[FAILURE]])
+        self.send(FAILURE, &body, readings)
+    }
+
+    fn send(&self, kind: u8, body: &[u8], readings: Readings) -> io::Result<()> {
+        let readings = rmp_serde::to_vec(&readings).map_err(io::Error::other)?;
+        write_frame(&self.socket, &[body, &readings, &[readings.len() as u8, kind]])
     }
 }
 

@@ -1,120 +1,110 @@
-//! What fits, going by readings of peaks and of free memory.
+//! The memory model: a call needs a fixed amount, and so much for each token.
 
 use std::collections::VecDeque;
 
-use gpu_core::policy::BatchShape;
+/// Of a limit that kills it takes a fifth, so that items may turn five times heavier unseen.
+pub(crate) const SHARE_OF_FATAL: f64 = 0.2;
+/// Items as heavy as any that are remembered must still fit in this much of a limit that kills.
+const SHARE_AT_WORST: f64 = 0.75;
+/// Until it has seen this many items, the heaviest may be far off, and it takes less still.
+const FAIR_SAMPLE: f64 = 64.0;
+/// A reading is this uncertain, which in a small batch could pass for a heavy item.
+const WOBBLE: f64 = 0.03;
+/// So many calls say what items cost now. Fewer would follow each light batch upwards.
+const RECENT: usize = 4;
+/// One heavy call is feared for so many more, since it may have held a freak.
+const FEARED: usize = 16;
+/// Two heavy calls among so many are a pattern.
+const REMEMBERED: usize = 128;
 
-use super::fit::{self, Formula, Sample};
-use super::{HOST_MARGIN, MARGIN};
-
-const SAMPLES: usize = 24;
-/// In a batch of fewer items than this, one item is too much to give up for a margin.
-const SMALL: usize = 16;
-const READINGS: usize = 24;
-/// A change in usable memory by more than this factor is a new level, and not noise.
-const STEP: f64 = 1.12;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Change {
-    Rose,
-    None,
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Reading {
+    pub(super) tokens: f64,
+    pub(super) longest: f64,
+    pub(super) peak: f64,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Memory {
-    /// The latest of each rough shape, oldest first.
-    samples: Vec<Sample>,
-    formulas: Vec<Formula>,
-    /// The recent readings at the present level.
-    readings: VecDeque<f64>,
-    /// What the next call can count on.
-    available: Option<f64>,
-    fatal: bool,
-    has_failed: bool,
-    /// The items that must succeed before a rise is believed.
-    held_for: usize,
+    /// The latest first.
+    readings: VecDeque<Reading>,
+    /// The call that used least. It is taken to show the fixed cost.
+    lightest: Option<Reading>,
 }
 
 impl Memory {
-    pub(super) fn observe(&mut self, batch: BatchShape, peak: u64) {
-        self.held_for = self.held_for.saturating_sub(batch.size);
-        let new = Sample { batch, peak: peak as f64 };
-        let rough = |batch: BatchShape| {
-            [batch.size, batch.longest].map(|n| n.saturating_pow(2).max(1).ilog2())
+    pub(super) fn add(&mut self, reading: Reading) {
+        // A first call also loads and compiles, which a lighter second one shows.
+        let was_warming_up = self.readings.len() == 1 && reading.peak < self.readings[0].peak;
+        self.readings.truncate(if was_warming_up { 0 } else { REMEMBERED - 1 });
+        self.readings.push_front(reading);
+        if self.lightest.is_none_or(|lightest| reading.peak < lightest.peak) {
+            self.lightest = Some(reading);
+        }
+    }
+
+    /// The tokens that fit in `room`, where running out is an error.
+    pub(super) fn refusing_bound(&self, room: f64, longest: f64) -> f64 {
+        let bound = |reading: &Reading| {
+            let (fixed, each) = self.line(reading, longest);
+            let by_line = (room - fixed) / each;
+            // One reading cannot tell a fixed cost from a token's. Doubling finds out.
+            let alone = reading.tokens * (room / reading.peak).max(2.0);
+            if self.readings.len() == 1 { by_line.min(alone) } else { by_line }
         };
-        // A smaller batch that took more was paying for something else, such as warming up.
-        let outdated = |old: &Sample| {
-            old.batch.size <= batch.size
-                && old.batch.longest <= batch.longest
-                && old.peak > new.peak * STEP
+        self.recent().map(bound).fold(f64::INFINITY, f64::min)
+    }
+
+    /// The tokens that take `share` of `room`, and are safe where running out kills.
+    pub(super) fn fatal_bound(&self, room: f64, share: f64, longest: f64) -> f64 {
+        let within = |share: f64, reading: &Reading| {
+            let (fixed, each) = self.line(reading, longest);
+            share * (room - fixed) / each
         };
-        // With fewer samples than a formula has terms, even a slightly different shape is news.
-        let are_scarce = self.samples.len() < fit::TERMS;
-        let is_alike = |old| if are_scarce { old == batch } else { rough(old) == rough(batch) };
-        self.samples.retain(|old| !is_alike(old.batch) && !outdated(old));
-        if self.samples.len() == SAMPLES {
-            self.samples.remove(0);
-        }
-        self.samples.push(new);
-        if self.formulas.is_empty() || !self.formulas.iter().all(|formula| formula.expects(&new)) {
-            self.formulas = fit::formulas(&self.samples);
-        }
+        let items_seen: f64 = self.readings.iter().map(|it| it.tokens / it.longest).sum();
+        let is_sample_small = self.readings.len() <= RECENT + 1 && items_seen < FAIR_SAMPLE;
+        let usual_share = if is_sample_small { share / 2.5 } else { share };
+        let usual = self.recent().map(|reading| within(usual_share, reading));
+        let surely = |it: &Reading| Reading { peak: it.peak * (1.0 - WOBBLE), ..*it };
+        let mut worst =
+            Vec::from_iter(self.readings.iter().map(|it| within(SHARE_AT_WORST, &surely(it))));
+        let feared = worst.iter().take(FEARED).copied().fold(f64::INFINITY, f64::min);
+        worst.sort_by(f64::total_cmp);
+        let pattern = worst.get(1).copied().unwrap_or(f64::INFINITY);
+        usual.fold(feared.min(pattern).min(self.longest_stride(room, share, longest)), f64::min)
     }
 
-    pub(super) fn note_failure(&mut self) {
-        self.has_failed = true;
+    /// The tokens that cost `bytes` beyond the fixed cost.
+    pub(super) fn tokens_in(&self, bytes: f64, longest: f64) -> f64 {
+        self.recent().map(|reading| bytes / self.line(reading, longest).1).fold(f64::MAX, f64::min)
     }
 
-    /// Memory has just fallen under a batch of `items`. What comes and goes may do so again.
-    pub(super) fn hold_for(&mut self, items: usize) {
-        self.held_for = items;
-    }
-
-    /// Takes a reading of the bytes `available`, and whether passing them may be `fatal`.
-    pub(super) fn read(&mut self, available: Option<u64>, fatal: bool) -> Change {
-        self.fatal = fatal;
-        let Some(now) = available.map(|bytes| bytes as f64) else { return Change::None };
-        let fixed = self.formulas.iter().map(Formula::fixed).reduce(f64::min).unwrap_or(0.0);
-        let is_step = |low: f64, high: f64| high > low && high - fixed > (low - fixed) * STEP;
-        let rose = self.readings.iter().any(|&before| is_step(before, now));
-        if rose && self.held_for > 0 {
-            return Change::None;
-        }
-        if rose || self.readings.iter().any(|&before| is_step(now, before)) {
-            self.readings.clear();
-        } else if self.readings.len() == READINGS {
-            self.readings.pop_front();
-        }
-        self.readings.push_back(now);
-        let (low, high) = self.readings.iter().fold((now, now), |(l, h), &r| (r.min(l), r.max(h)));
-        // The fewer the readings, the further the next one may fall below them all.
-        self.available = Some(low - (high - low) / self.readings.len() as f64);
-        if rose { Change::Rose } else { Change::None }
-    }
-
-    /// How many items of `length` fit, if there are readings to tell.
-    pub(super) fn capacity(&self, length: usize) -> Option<usize> {
-        let (available, latest) = (self.available?, self.samples.last()?);
-        let sizes = |margin| {
-            self.formulas.iter().map(move |formula| formula.capacity(length, available, margin))
+    /// What looks fixed may come in steps, so growth must be survivable even if none of it is.
+    fn longest_stride(&self, room: f64, share: f64, longest: f64) -> f64 {
+        let share = if self.readings.len() == 1 { share } else { 0.5 };
+        let stride = |reading: &Reading| {
+            let times = room / reading.peak / (longest / reading.longest).max(1.0);
+            // Several items cost about as much as one did, so twice as many will hardly cost double.
+            let least = if reading.tokens > reading.longest * 1.5 { 2.0 } else { times.min(2.0) };
+            reading.tokens * (share * times).max(least)
         };
-        let safest = |margin| sizes(margin).reduce(f64::min).map(|size| size as usize);
-        let mut size = safest(if self.fatal { HOST_MARGIN } else { MARGIN })?;
-        if !self.fatal && size < SMALL {
-            size = safest(0.0)?.min(size + 1);
-            // Two samples cannot tell a line from a curve, and only a new size brings a third.
-            let is_stuck = self.samples.len() == 2
-                && self.samples.iter().any(|old| old.batch == BatchShape::new(size, length));
-            size += usize::from(is_stuck && sizes(0.0).any(|hope| hope as usize > size));
-        }
-        // One size cannot tell fixed cost from growth, and the worst case may allow no other.
-        let needs_second_size = self.samples.iter().all(|old| old.batch.size == latest.batch.size)
-            && length <= latest.batch.longest
-            && latest.peak * if self.fatal { 2.0 } else { 1.0 } < available * (1.0 - MARGIN);
-        Some(match latest.batch.size {
-            _ if !needs_second_size => size,
-            only @ 2.. if self.has_failed && size <= only => only / 2,
-            only => size.max(only.saturating_mul(2)),
-        })
+        self.recent().map(stride).reduce(f64::max).unwrap_or(f64::INFINITY)
+    }
+
+    /// The latest readings, but for those of much smaller batches, which are mostly noise.
+    fn recent(&self) -> impl Iterator<Item = &Reading> {
+        let recent = self.readings.iter().take(RECENT);
+        let largest = recent.clone().map(|reading| reading.tokens).fold(0.0, f64::max);
+        recent.filter(move |reading| reading.tokens * 4.0 > largest)
+    }
+
+    /// The fixed bytes and the bytes a token, on the line from the lightest call to `reading`.
+    fn line(&self, reading: &Reading, longest: f64) -> (f64, f64) {
+        let lightest = self.lightest.unwrap_or(*reading);
+        let run = (reading.tokens - lightest.tokens).max(reading.tokens / 2.0);
+        let each = (reading.peak - lightest.peak).max(1.0) / run;
+        let each = each.min(reading.peak.max(1.0) / reading.tokens);
+        // At worst, as in attention, a token costs in proportion to its item's length.
+        (reading.peak - each * reading.tokens, each * (longest / reading.longest).max(1.0))
     }
 }

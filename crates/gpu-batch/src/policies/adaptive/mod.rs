@@ -1,168 +1,243 @@
-//! The default policy. Four small parts each bound the next batch, and the tightest wins:
-//!
-//! - [`memory`] predicts peaks from readings, where there are readings.
-//! - [`search`] brackets the limit from successes and from failures that readings do not explain.
-//! - [`pace`] times the calls, and stops growth that does not pay.
-//! - [`cut`] ends a batch early where padding would cost more than another call.
+//! The standard policy. `docs/sizing.md` explains all of it.
 
-mod bracket;
-mod cut;
-mod fit;
 mod memory;
 mod pace;
+mod padding;
 mod search;
-mod timings;
 
-use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpu_core::BatchPolicy;
-use gpu_core::classify::Class;
 use gpu_core::policy::{BatchShape, Decision, Headroom, Items, Outcome};
 
-use memory::Memory;
+pub(crate) use memory::SHARE_OF_FATAL;
+use memory::{Memory, Reading};
 use pace::Pace;
-use search::{Prospects, Search};
+use search::Search;
 
-const FIRST_SIZE: usize = 4;
-/// The share of memory that is left unused, and the same where running out may be fatal.
-const MARGIN: f64 = 0.015;
-const HOST_MARGIN: f64 = 0.25;
-/// How far batches grow in host memory when nothing shows what they use.
-const BLIND_HOST_SIZE: usize = 256;
+/// Six strides from one item. A call's own cost has long vanished among so many.
+const LARGEST: usize = 1 << 15;
+/// However heavy its items, a batch may be this large on a machine that has the room.
+const AMPLE_ITEMS: f64 = 8.0;
+/// Rows of one tensor hold no surprises, so only half of a fatal limit is held back for them.
+const SHARE_FOR_ROWS: f64 = 0.5;
+/// What one more call is taken to cost, in full batches, when it would save padding. Among sorted
+/// items there are few such cuts, so they can be made freely.
+const CALL_AMONG_SORTED: f64 = 0.04;
+const CALL_AMONG_MIXED: f64 = 0.3;
 
-/// Predicts the largest batch that fits and pays, and follows it as it changes.
+/// Sizes batches by what memory readings predict, by what has failed, and by what has thrashed.
 ///
-/// It needs no starting guess. With readings it learns memory against size and length, and reaches
-/// the limit in a few calls without failing. Without them it searches by outcomes alone.
-///
-/// ```
-/// use gpu_batch::Adaptive;
-/// use gpu_batch::policy::{Action, BatchPolicy, BatchShape, Headroom, Items, Outcome};
-///
-/// let (mut policy, room, mut size) = (Adaptive::new(), Headroom::new(1000 << 20), 0);
-/// for _ in 0..8 {
-///     let ahead = Items::new(&[1; 4096], 1, None);
-///     let Action::Run(next) = policy.next(&ahead, Some(&room)).action else { unreachable!() };
-///     size = next;
-///     let peak = (size as u64) << 20; // each item takes 1 MiB
-///     policy.observe(&BatchShape::new(size, 1), &Outcome::default().with_peak(Some(peak)));
-/// }
-/// assert!((950..=1000).contains(&size));
-/// ```
-#[derive(Clone, Debug)]
+/// It counts *tokens*: items times their greatest length. It needs no starting size.
+#[derive(Clone, Debug, Default)]
 pub struct Adaptive {
-    on_host: bool,
-    memory: Memory,
-    search: Search,
-    pace: Pace,
-    /// The last call, if it failed. Only the next reading can tell why.
-    failure: Option<(BatchShape, Class)>,
-    largest: usize,
-    /// The items that were left at the last decision.
+    aim: Aim,
+    /// What is known, for each half octave of length.
+    bands: BTreeMap<u32, Band>,
+    /// The sizes that have filled a bound. One of them is reused where it will nearly do.
+    shapes: BTreeSet<usize>,
+    tokens_done: f64,
+    /// As they were at the last decision.
+    last_bound: usize,
+    last_longest: usize,
+    last_room: Option<Headroom>,
     remaining: Option<usize>,
 }
 
-impl Adaptive {
-    /// A policy for memory where running out is an error that can be survived.
-    pub fn new() -> Self {
-        Self {
-            on_host: false,
-            memory: Memory::default(),
-            search: Search::default(),
-            pace: Pace::default(),
-            failure: None,
-            largest: 0,
-            remaining: None,
-        }
-    }
-
-    /// A policy for the host's memory, where running out may end in a kill. Unless the readings
-    /// show a budget, it keeps a wide margin and never tries a size to see whether it fails.
-    pub fn for_host() -> Self {
-        Self { on_host: true, ..Self::new() }
-    }
-
-    /// Takes in a reading, and then the failure that it may explain.
-    fn catch_up(&mut self, room: Option<&Headroom>) {
-        let protected = room.is_some_and(|room| room.uncontested);
-        let fatal = self.on_host && !protected;
-        if self.memory.read(room.map(|room| room.available), fatal) == memory::Change::Rose {
-            self.search.limit_rose();
-        }
-        let Some((batch, class)) = self.failure.take() else { return };
-        if self.memory.capacity(batch.longest).is_some_and(|fits| batch.size > fits.max(1)) {
-            self.memory.hold_for(batch.size);
-        } else {
-            let in_host_memory = class == Class::HostOom && !(self.on_host && protected);
-            self.search.failed(batch, fatal || in_host_memory);
-            self.memory.note_failure();
-        }
-    }
-
-    /// The most items of `length` to run at once, and what sets that.
-    fn bound(&self, length: usize, prospects: &Prospects) -> (usize, &'static str) {
-        let first = if self.on_host { 1 } else { FIRST_SIZE };
-        let by_memory = match self.memory.capacity(length) {
-            Some(size) => (size, "what the readings say will fit"),
-            None if self.on_host => (BLIND_HOST_SIZE, "host memory, with no readings"),
-            None => (usize::MAX, ""),
-        };
-        let by_outcomes = self.search.bound(length, prospects).unwrap_or((first, "a first look"));
-        let bounds = [by_memory, by_outcomes].into_iter().chain(self.pace.bound(length));
-        let (size, reason) = bounds.min_by_key(|bound| bound.0).unwrap_or(by_memory);
-        (size.max(1), reason)
-    }
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Aim {
+    #[default]
+    Largest,
+    Whole,
+    Fixed(usize),
 }
 
-impl Default for Adaptive {
-    fn default() -> Self {
-        Self::new()
+#[derive(Clone, Debug)]
+struct Band {
+    search: Search,
+    refusing: Memory,
+    fatal: Memory,
+    pace: Pace,
+}
+
+impl Adaptive {
+    /// Starts from one item.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Runs all the items that it is shown, as a training step wants, until that fails. On a CPU
+    /// under a limit that kills, it starts from one item.
+    pub fn whole() -> Self {
+        Self { aim: Aim::Whole, ..Self::default() }
+    }
+
+    /// Runs `size` items, and fewer only where that fails.
+    pub(crate) fn fixed(size: usize) -> Self {
+        Self { aim: Aim::Fixed(size), ..Self::default() }
+    }
+
+    fn largest(&self) -> usize {
+        match self.aim {
+            Aim::Largest => LARGEST,
+            Aim::Whole => usize::MAX,
+            Aim::Fixed(size) => size,
+        }
+    }
+
+    /// What is known of items of `length`, or else of those nearest to it.
+    fn band(&self, length: usize) -> Band {
+        let (own, fresh) = (band_of(length), Search::new(self.aim != Aim::Largest));
+        let nearest = self.bands.iter().min_by_key(|&(&known, _)| (known.abs_diff(own), !known));
+        let Some((&known, band)) = nearest else {
+            let (refusing, fatal, pace) = Default::default();
+            return Band { search: fresh, refusing, fatal, pace };
+        };
+        let mut band = band.clone();
+        band.search.adapt_to(length as f64, known != own);
+        if known != own {
+            band.pace = Pace::default();
+        }
+        // One long batch must not shrink the short ones.
+        if known > own && self.aim == Aim::Whole {
+            band.search = fresh;
+        }
+        band
+    }
+
+    /// The most items that may run if the longest has `length`, and why.
+    fn bound(&self, length: usize, remaining: Option<usize>, room: Option<&Headroom>) -> Decision {
+        let (band, length) = (self.band(length), length as f64);
+        let items = |tokens: f64| ((tokens / length + 1e-6) as usize).min(self.largest());
+        // A job of unknown length is taken to be half over.
+        let horizon = self.tokens_done.max(remaining.unwrap_or(0) as f64 * length);
+        let searched = match band.search.bound(length, horizon) {
+            (tokens, why) if matches!(self.aim, Aim::Fixed(_)) => {
+                return Decision::run(items(tokens), why);
+            }
+            (tokens, _) if band.search.has_just_settled() && !band.pace.has_timed_below(tokens) => {
+                Decision::run(
+                    items(tokens / 2.0),
+                    "allocators thrash at the limit, so half is timed",
+                )
+            }
+            (tokens, why) => Decision::run(items(tokens), why),
+        };
+        let measured = room.map_or(f64::INFINITY, |room| self.measured(&band, length, room));
+        let measured =
+            Decision::run(self.steadied(measured / length), "the readings allow no more");
+        let paced = Decision::run(items(band.pace.bound()), "larger batches thrash");
+        let safe = if measured.size < paced.size { measured } else { paced };
+        match searched {
+            _ if safe.size < searched.size => safe,
+            _ if band.search.is_open() => searched.up_to(safe.size),
+            _ => searched,
+        }
+    }
+
+    /// The tokens that the readings allow.
+    fn measured(&self, band: &Band, length: f64, room: &Headroom) -> f64 {
+        let is_whole = self.aim == Aim::Whole;
+        let refusing = match room.available {
+            _ if is_whole && !band.search.has_failed() => f64::INFINITY,
+            available => band.refusing.refusing_bound(available as f64, length),
+        };
+        let Some(fatal) = room.fatal.map(|bytes| bytes as f64) else { return refusing };
+        let survivable = |share| band.fatal.fatal_bound(fatal, share, length);
+        refusing.min(match room.ample {
+            Some(_) if is_whole => f64::INFINITY,
+            None if is_whole && self.tokens_done == 0.0 => length,
+            None => survivable(if is_whole { SHARE_FOR_ROWS } else { SHARE_OF_FATAL }),
+            Some(ample) => {
+                let useful = band.fatal.tokens_in(ample as f64, length).max(AMPLE_ITEMS * length);
+                survivable(SHARE_OF_FATAL).min(useful)
+            }
+        })
+    }
+
+    /// Readings wobble, and sizes should not. So this is an earlier size that is near, or else
+    /// `items` less 2% for rounding and fragments, cut to four significant bits.
+    fn steadied(&self, items: f64) -> usize {
+        let most = (items + 1e-6) as usize;
+        let size = most - most / 50;
+        let dropped_bits = (size | 15).ilog2() - 3;
+        let near = self.shapes.range(size - size / 8..=most).next_back();
+        near.copied().unwrap_or(size >> dropped_bits << dropped_bits)
     }
 }
 
 impl BatchPolicy for Adaptive {
     fn next(&mut self, ahead: &Items<'_>, room: Option<&Headroom>) -> Decision {
-        self.catch_up(room);
-        let cost = self.pace.cost();
-        self.remaining = ahead.remaining;
-        let prospects = Prospects { cost, remaining: ahead.remaining };
-        // Most questions are about the same length as the last.
-        let latest = Cell::new(None);
-        let bound = |length| {
-            let known = latest.get().filter(|&(asked, _)| asked == length);
-            let answer = known.unwrap_or_else(|| (length, self.bound(length, &prospects)));
-            latest.set(Some(answer));
-            answer.1
-        };
-        let capacity = |length| bound(length).0;
-        let fitting = cut::longest_prefix(ahead.lengths, capacity);
-        let size =
-            cost.map_or(fitting.size, |cost| cut::cheapest(ahead, fitting.size, cost, capacity));
-        if size < fitting.size {
-            return Decision::run(size, "more items would cost more in padding than a call");
+        let bound = |length| self.bound(length, ahead.remaining, room);
+        let mut longest = ahead.lengths.first().copied().unwrap_or(1).max(1);
+        let (mut most, mut size) = (bound(longest), 1);
+        while let Some(&length) = ahead.lengths.get(size).filter(|_| size < most.size) {
+            if length > longest {
+                (longest, most) = (length, bound(length));
+            }
+            size += usize::from(size < most.size);
         }
-        Decision::run(size, bound(fitting.longest).1)
+        let mut decision = if size <= most.size { most } else { Decision::run(size, most.reason) };
+
+        // The next few batches show where this one is best ended.
+        let in_sight = &ahead.lengths[..ahead.lengths.len().min(size * 4)];
+        if self.aim == Aim::Largest && in_sight.iter().any(|&length| length != longest) {
+            let mut by_length = in_sight.to_vec();
+            by_length.sort_unstable_by(|a, b| b.cmp(a));
+            let share = if by_length == in_sight { CALL_AMONG_SORTED } else { CALL_AMONG_MIXED };
+            by_length.dedup_by_key(|length| band_of(*length));
+            let tokens = |length| (band_of(length), bound(length).size.saturating_mul(length));
+            let tokens: BTreeMap<_, _> = by_length.into_iter().map(tokens).collect();
+            // While sizes are still small, so is no call's cost.
+            let call = share * most.size.max(32) as f64 * longest as f64;
+            let cut = padding::first_cut(in_sight, call, |it| tokens[&band_of(it)] / it);
+            if cut < size - size / 16 {
+                decision = Decision::run(cut, "more would be mostly padding");
+            }
+        }
+
+        (self.last_bound, self.last_longest) = (most.size, longest);
+        (self.last_room, self.remaining) = (room.copied(), ahead.remaining);
+        decision
     }
 
     fn observe(&mut self, batch: &BatchShape, outcome: &Outcome) {
-        if let Some(class) = outcome.failure {
-            self.failure = Some((*batch, class));
-            return;
+        let (size, length) = (batch.size.max(1), batch.longest.max(1));
+        let (mut band, longest) = (self.band(length), length as f64);
+        let tokens = size as f64 * longest;
+        if outcome.failure.is_some() {
+            let room = self.last_room.map(|room| room.available as f64);
+            let share = room.zip(outcome.refused).map(|(room, refused)| room / refused as f64);
+            band.search.failed(size, longest, share.unwrap_or(1.0), outcome.death.is_some());
+        } else {
+            band.search.succeeded(size, longest);
+            band.pace.add(tokens, outcome.elapsed.as_secs_f64());
+            for (memory, peak) in
+                [(&mut band.refusing, outcome.peak), (&mut band.fatal, outcome.host_peak)]
+            {
+                peak.inspect(|&peak| memory.add(Reading { tokens, longest, peak: peak as f64 }));
+            }
+            self.tokens_done += tokens;
+            self.shapes.extend(Some(size).filter(|&size| size == self.last_bound));
         }
-        self.largest = self.largest.max(batch.size);
-        self.search.succeeded(*batch);
-        self.pace.observe(batch, outcome, self.remaining.map(|n| n.saturating_sub(batch.size)));
-        if let Some(peak) = outcome.peak.filter(|&peak| peak > 0) {
-            self.memory.observe(*batch, peak);
-        }
+        self.bands.insert(band_of(length), band);
     }
 
     fn item_removed(&mut self) {
-        self.failure = None;
-        self.search.item_removed();
+        self.bands.values_mut().for_each(|band| band.search.acquit());
     }
 
     fn look_ahead(&self) -> usize {
-        self.largest.max(FIRST_SIZE).saturating_mul(search::FASTEST_GROWTH as usize)
+        let next = self.bound(self.last_longest.max(1), self.remaining, self.last_room.as_ref());
+        match self.aim {
+            // Other lengths may allow more, and the batches after the next bear on its end.
+            Aim::Largest if self.last_longest > 1 => (next.size.max(1) * 8).min(LARGEST),
+            Aim::Largest => next.size.max(1),
+            _ => self.largest(),
+        }
     }
+}
+
+fn band_of(length: usize) -> u32 {
+    ((length as f64).log2() * 2.0) as u32
 }

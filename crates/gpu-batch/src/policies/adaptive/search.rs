@@ -1,263 +1,181 @@
-//! The search for the limit by outcomes: grow, bisect while it pays, back off, and try again later.
+//! Finding the limit from outcomes alone, and noticing that it has moved.
+//!
+//! All sizes are in tokens. The limit lies between the most that fitted and the least that failed.
+//! A failure is believed for a while and then tried again.
 
-use std::mem;
+/// Growth before any failure: six strides pass any useful size, so there are few shapes.
+const FIRST_STRIDE: f64 = 8.0;
+/// From this many items a call's own cost matters little and an overshoot much, so the stride halves.
+const LARGE: f64 = 512.0;
+/// A smaller gain is not worth a new size. Past a limit that has given way, each success squares it.
+const LEAST_STRIDE: f64 = 1.05;
+/// A success is useful work and a failure is waste, so a probe goes only this far across the gap.
+const ACROSS_THE_GAP: f64 = 0.25;
+/// A failure wastes a call, half its work and the caches, which is worth about this many calls.
+const FAILURE_IN_CALLS: f64 = 5.0;
+/// A death also costs a new process, which loads the model again.
+const DEATH_IN_FAILURES: f64 = 16.0;
+/// A size that has worked is seldom far too large, so its failure takes off only this much.
+const STEP_BACK: f64 = 0.7;
+/// Any other failure may be far off. Thirds get down in fewer failures than halves.
+const FALL: f64 = 1.0 / 3.0;
+/// The calls for which a failure is believed: where the limit has moved, and at first where it has
+/// not. So watching a moving limit costs a call in twenty, and a still one ever less.
+const HOLD_MOVING: f64 = 20.0;
+const HOLD_STILL: f64 = 80.0;
+/// After so many successes in a row, a search has settled.
+const SETTLED: f64 = 6.0;
 
-use gpu_core::policy::BatchShape;
-
-use super::bracket::{Bracket, Sizes};
-use super::timings::Cost;
-
-pub(super) const FASTEST_GROWTH: f64 = 8.0;
-/// A stride that may overshoot takes no more than this share of the items left.
-const LONGEST_STRIDE: f64 = 1.0 / 80.0;
-/// The first step back from a size that used to work. Most such failures are noise.
-const NUDGE: f64 = 0.95;
-/// How far past a size that failed to look, to see whether the limit has risen.
-const REACH: f64 = 1.15;
-/// Whatever took memory is expected to keep it for at least this many calls.
-const SHORTEST_STAY: f64 = 48.0;
-/// Equal batches that have worked this many times running, with no noise, do not fail by chance.
-const PROVEN: u64 = 16;
-/// A probe must promise to save this share of the time, and this many times what it may cost.
-const LEAST_GAIN: f64 = 0.004;
-const LEAST_RETURN: f64 = 1.5;
-/// After this many failures, a probe must promise twice the gain.
-const DISCOURAGEMENT: f64 = 8.0;
-
-/// What decides whether a probe is worth its risk.
-pub(super) struct Prospects {
-    pub(super) cost: Option<Cost>,
-    pub(super) remaining: Option<usize>,
-}
-
-#[derive(Clone, Debug, Default)]
-struct Knowledge {
-    bracket: Bracket,
-    /// The bracket from before the limit fell.
-    former: Option<Bracket>,
-    /// The bracket from before the last call, if that failed at a size which should have fitted.
-    doubted: Option<Bracket>,
-    /// Whether a failure may be fatal, so that none is risked.
-    wary: bool,
-    /// Successes and failures since the limit last moved.
-    settled_for: u64,
-    failures: u64,
-    /// Successes since the last failure.
-    calm_for: u64,
-    /// The size of the last failure, and how many before it in a row had that size too.
-    last_failed: (usize, u32),
-}
-
-impl Knowledge {
-    /// Starts afresh because the limit has moved, and returns the old bracket.
-    fn restart(&mut self) -> Bracket {
-        (self.settled_for, self.failures) = (0, 0);
-        mem::take(&mut self.bracket)
-    }
-}
-
-/// A failed batch whose items have not all succeeded yet. One of them may be the cause.
 #[derive(Clone, Debug)]
-struct Episode {
-    items: usize,
-    failures: u32,
-    /// How many times the limit seemed to fall. Again and again, it is one item and not the limit.
-    falls: u32,
-    before: Knowledge,
-}
-
-#[derive(Clone, Debug, Default)]
 pub(super) struct Search {
-    known: Knowledge,
-    episode: Option<Episode>,
+    /// The most that has fitted since anything as small failed, or 0, and the items' length then.
+    fits: f64,
+    length: f64,
+    /// What to try while nothing fits.
+    guess: f64,
+    /// The least that has failed and is still believed. Infinite if nothing has.
+    ceiling: f64,
+    /// The most that ever fitted, which is where a limit that gives way is likely to return.
+    best: f64,
+    stride: f64,
+    /// The successes since the last failure, and how many it takes to doubt it.
+    calm: f64,
+    hold: f64,
+    /// What a failure costs, in failures that are mere errors.
+    price: f64,
+    /// A size that had worked and failed, and the items of the last failure that have yet to pass.
+    /// They may be to blame, so after a deep fall nearly that size gets another chance.
+    setback: Option<(f64, usize)>,
+    /// The search as it was before the failures that one item may turn out to have caused.
+    before: Option<Box<Self>>,
 }
 
 impl Search {
-    pub(super) fn succeeded(&mut self, batch: BatchShape) {
-        let known = &mut self.known;
-        known.settled_for += 1;
-        known.calm_for += 1;
-        known.doubted = None;
-        let is_back =
-            |former: &mut Bracket| former.sizes(batch.longest).fits < (batch.size + 1) as f64;
-        if let Some(former) = known.former.take_if(is_back) {
-            known.bracket = former;
-        }
-        known.bracket.add_success(batch);
-        if known.bracket.is_contradictory() {
-            known.restart();
-            known.bracket.add_success(batch);
-        }
-        if let Some(episode) = &mut self.episode {
-            episode.items = episode.items.saturating_sub(batch.size);
-        }
-        self.episode.take_if(|episode| episode.items == 0);
+    /// It starts from one item, or else from all.
+    pub(super) fn new(from_all: bool) -> Self {
+        let (guess, stride) = if from_all { (f64::MAX, f64::MAX) } else { (1.0, FIRST_STRIDE) };
+        let (fits, length, best, calm, setback, before) = Default::default();
+        let (ceiling, hold, price) = (f64::INFINITY, HOLD_STILL, 1.0);
+        Self { fits, length, guess, ceiling, best, stride, calm, hold, price, setback, before }
     }
 
-    pub(super) fn failed(&mut self, batch: BatchShape, may_be_fatal: bool) {
-        let known = &mut self.known;
-        let episode = self.episode.get_or_insert_with(|| Episode {
-            items: batch.size,
-            failures: 0,
-            falls: 0,
-            before: known.clone(),
-        });
-        // Until the limit seems to fall, an earlier failure may have been a plain overshoot.
-        episode.items = if episode.falls == 0 { batch.size } else { episode.items.min(batch.size) };
-        episode.failures += 1;
-        let fits = |bracket: &Bracket| bracket.sizes(batch.longest).fits;
-        let (before, doubted) = (known.bracket.clone(), known.doubted.take());
-        let is_surprise = batch.size as f64 <= fits(&before);
-        let was_proven = known.calm_for >= PROVEN && !before.is_noisy() && batch.longest == 1;
-        let may_be_noise = doubted.is_none() && episode.falls == 0 && !may_be_fatal && !was_proven;
-        known.bracket.add_failure(batch);
-        if known.bracket.is_contradictory() || (is_surprise && !may_be_noise) {
-            let before = doubted.unwrap_or(before);
-            let higher = known.former.take().filter(|former| fits(former) > fits(&before));
-            known.former = higher.or(Some(before));
-            known.restart();
-            known.bracket.add_failure(batch);
-            episode.falls += 1;
-        } else if is_surprise {
-            known.doubted = Some(before);
-        }
-        known.failures += 1;
-        known.calm_for = 0;
-        let (size, repeats) = known.last_failed;
-        known.last_failed = (batch.size, if size == batch.size { repeats + 1 } else { 0 });
-        known.wary = may_be_fatal;
-    }
-
-    /// The readings show more memory, so earlier failures no longer count.
-    pub(super) fn limit_rose(&mut self) {
-        if self.episode.is_none() {
-            self.known.bracket.forget_failures();
+    /// Goes on with items of another length, for which the limit in tokens may be another.
+    pub(super) fn adapt_to(&mut self, length: f64, is_new_band: bool) {
+        if self.has_failed() && length > self.length {
+            // At worst, as in attention, a token costs in proportion to its item's length.
+            (self.fits, self.length) = (self.fits * self.length / length, length);
+        } else if self.has_failed() && is_new_band {
+            (self.hold, self.setback, self.before) = (HOLD_MOVING, None, None);
         }
     }
 
-    pub(super) fn item_removed(&mut self) {
-        if let Some(episode) = self.episode.take() {
-            self.known = episode.before;
-        }
+    /// Whether nothing is known against any larger size.
+    pub(super) fn is_open(&self) -> bool {
+        self.ceiling.is_infinite()
     }
 
-    /// The most items of `length` to try, or `None` before any call.
-    pub(super) fn bound(
-        &self,
-        length: usize,
-        prospects: &Prospects,
-    ) -> Option<(usize, &'static str)> {
-        let sizes = self.known.bracket.sizes(length);
-        let (size, reason) = match &self.episode {
-            _ if sizes.fits == 0.0 && sizes.fails.is_infinite() => return None,
-            _ if self.known.doubted.is_some() => {
-                (sizes.may_fail * NUDGE, "a size that worked has failed")
+    pub(super) fn has_failed(&self) -> bool {
+        self.stride < FIRST_STRIDE
+    }
+
+    /// Whether the limit was found by failing a few calls ago.
+    pub(super) fn has_just_settled(&self) -> bool {
+        self.ceiling.is_finite() && self.calm == SETTLED
+    }
+
+    /// The tokens to run next, of items with `length`, when about `horizon` tokens are to come.
+    pub(super) fn bound(&self, length: f64, horizon: f64) -> (f64, &'static str) {
+        let Self { fits, ceiling, .. } = *self;
+        let above_fits = |tokens: f64| tokens.max(fits + length);
+        match self.setback {
+            _ if fits == 0.0 && ceiling.is_infinite() => (self.guess, "a first look"),
+            _ if fits == 0.0 => (self.guess, "the last batch failed"),
+            Some((_, 1..)) => (fits, "these items failed"),
+            Some((from, 0)) => (from * STEP_BACK, "the items that failed have passed"),
+            None if ceiling.is_infinite() => {
+                let is_large = self.stride == FIRST_STRIDE && fits >= LARGE * length;
+                let grown = above_fits(fits * self.stride / if is_large { 2.0 } else { 1.0 });
+                (grown.max(self.best / LEAST_STRIDE.powi(2)), "nothing says that it fails")
             }
-            Some(Episode { items, falls: 3.., .. }) => {
-                ((*items as f64).min(sizes.may_fail) / 2.0, "closing in on an item that fails")
+            None if self.is_doubted() => (above_fits(ceiling), "the limit may have risen"),
+            None => {
+                let step =
+                    above_fits(fits * (ceiling / fits).powf(ACROSS_THE_GAP).max(LEAST_STRIDE));
+                let calls_to_gain = horizon / fits - horizon / (fits * ceiling).sqrt().max(step);
+                if step < ceiling && calls_to_gain > FAILURE_IN_CALLS * self.price {
+                    (step, "between what fitted and what failed")
+                } else {
+                    (fits, "the most that has fitted")
+                }
             }
-            _ if sizes.fits == 0.0 => (sizes.may_fail / 2.0, "backing off"),
-            Some(Episode { falls: 1.., .. } | Episode { failures: 3.., .. }) => {
-                (sizes.fits, "finishing a batch that failed")
-            }
-            _ if sizes.fails.is_infinite() => self.grow(sizes.fits, length, prospects),
-            _ if self.known.wary => (sizes.fits, "host memory ran out above this"),
-            _ => self.probe(sizes, length, prospects).unwrap_or((sizes.fits, "known to fit")),
-        };
-        Some((size as usize, reason))
-    }
-
-    fn grow(&self, fits: f64, length: usize, prospects: &Prospects) -> (f64, &'static str) {
-        if let Some(former) = self.former_size(length).filter(|&former| former > fits) {
-            return (former, "growing back");
         }
-        // Long strides save calls, but an overshoot wastes work in proportion. That is little
-        // while the work is small beside the job, or beside the cost of a call.
-        let by_job = prospects.remaining.map_or(4.0 * fits, |items| items as f64 * LONGEST_STRIDE);
-        let by_call = prospects.cost.map_or(0.0, |cost| 2.0 * cost.break_even() / length as f64);
-        (by_job.max(by_call).clamp(2.0 * fits, FASTEST_GROWTH * fits).max(1.0), "growing")
     }
 
-    fn former_size(&self, length: usize) -> Option<f64> {
-        Some(self.known.former.as_ref()?.sizes(length).fits)
-    }
-
-    /// A size above what is known to fit, if one is worth trying now.
-    fn probe(
-        &self,
-        sizes: Sizes,
-        length: usize,
-        prospects: &Prospects,
-    ) -> Option<(f64, &'static str)> {
-        let fits = sizes.fits.floor().max(1.0);
-        let calls_left = match prospects.remaining {
-            Some(items) => items as f64 / fits,
-            None => 100.0 + self.known.settled_for as f64,
-        };
-        let stakes =
-            Stakes { cost: prospects.cost.unwrap_or(Cost::EVEN), fits, length, calls_left };
-        let beyond = self.beyond(sizes, &stakes);
-        beyond.map(|size| (size, "seeing whether the limit has risen")).or_else(|| {
-            Some((self.between(sizes, &stakes)?, "between a size that fits and one that failed"))
-        })
-    }
-
-    fn between(&self, sizes: Sizes, stakes: &Stakes) -> Option<f64> {
-        let Knowledge { calm_for, failures, last_failed: (failed, repeats), .. } = self.known;
-        let (fits, fails) = (stakes.fits, sizes.fails.ceil());
-        let middle =
-            if fails > 3.0 * fits { (fits * fails).sqrt() } else { (fits + fails) / 2.0 }.floor();
-        // Each slightly shorter item gives new hope for a size that has just failed.
-        let is_too_soon = middle as usize == failed && calm_for < 2 << repeats.min(4);
-        // Under noise a success proves nothing, unless it rules out a curve.
-        let is_futile = self.known.bracket.is_noisy() && middle <= sizes.may_fail;
-        // Failures fade, since a long job whose lengths drift must go on learning.
-        let setbacks = failures as f64 / (1.0 + calm_for as f64 / 32.0);
-        let caution = 1.0 + (setbacks / DISCOURAGEMENT).powi(2);
-        let pays = stakes.saving(middle) > stakes.least_saving() * caution
-            && stakes.calls_left * stakes.saving(middle) > LEAST_RETURN * stakes.waste(middle);
-        (pays && !is_too_soon && !is_futile).then_some(middle)
-    }
-
-    fn beyond(&self, sizes: Sizes, stakes: &Stakes) -> Option<f64> {
-        let (settled, calm) = (self.known.settled_for as f64, self.known.calm_for as f64);
-        let beyond = (sizes.fails.ceil() * REACH).ceil();
-        let waste = stakes.waste(beyond);
-        let former = self.former_size(stakes.length).filter(|&former| former > beyond);
-        let (hope, interval) = match former {
-            // This interval balances the probes' cost against that of noticing late.
-            Some(former) => {
-                let balanced = 2.0 * settled.max(SHORTEST_STAY) * waste / stakes.saving(former);
-                (former, balanced.sqrt().max((settled - calm) / 4.0))
+    pub(super) fn succeeded(&mut self, items: usize, length: f64) {
+        let tokens = items as f64 * length;
+        let is_larger = tokens > self.fits;
+        match self.setback {
+            Some((from, left @ 1..)) => {
+                let is_deep = tokens < from * STEP_BACK * STEP_BACK;
+                self.setback = is_deep.then_some((from, left.saturating_sub(items)));
             }
-            None => (2.0 * stakes.fits, 32f64.max(0.7 * settled)),
-        };
-        let saving = stakes.saving(hope);
-        let pays = saving > stakes.least_saving() && stakes.calls_left * saving > 4.0 * waste;
-        (pays && calm >= interval.max(4.0)).then_some(beyond)
-    }
-}
-
-/// What there is to win or lose, in seconds, by trying more items of one length than `fits`.
-struct Stakes {
-    cost: Cost,
-    fits: f64,
-    length: usize,
-    calls_left: f64,
-}
-
-impl Stakes {
-    /// What each call would save at `size`.
-    fn saving(&self, size: f64) -> f64 {
-        self.cost.per_call * (1.0 - self.fits / size)
+            Some((from, 0)) => (self.setback, self.ceiling) = (None, from),
+            None if is_larger && self.ceiling.is_infinite() && self.has_failed() => {
+                self.stride = self.stride.powi(2).min(2.0);
+            }
+            None if tokens >= self.ceiling
+                || (is_larger && self.is_doubted() && self.has_failed()) =>
+            {
+                (self.ceiling, self.hold, self.price) = (f64::INFINITY, HOLD_MOVING, 1.0);
+            }
+            None => {}
+        }
+        if self.setback.is_none() && self.calm >= 1.0 {
+            self.before = None;
+        }
+        if is_larger {
+            (self.fits, self.length, self.best) = (tokens, length, self.best.max(tokens));
+        }
+        self.calm += 1.0;
     }
 
-    fn least_saving(&self) -> f64 {
-        LEAST_GAIN * self.cost.of(self.fits * self.length as f64)
+    /// `share` is the most of this batch that can fit, as a fraction, for all that is known.
+    pub(super) fn failed(&mut self, items: usize, length: f64, share: f64, has_died: bool) {
+        self.before = self.before.take().or_else(|| Some(Box::new(self.clone())));
+        let tokens = items as f64 * length;
+        let had_worked = tokens <= self.fits && self.setback.is_none();
+        match self.setback {
+            // Other items fail too, so the limit has moved.
+            Some((_, 0)) if tokens > self.fits => self.setback = None,
+            Some((from, _)) => self.setback = Some((from, items)),
+            None if had_worked => (self.setback, self.hold) = (Some((tokens, items)), HOLD_MOVING),
+            None if self.is_doubted() && self.fits > self.best * STEP_BACK => {
+                self.hold = (self.hold * 3.0).max(HOLD_MOVING)
+            }
+            None => self.hold = self.hold.max(HOLD_MOVING),
+        }
+        if tokens <= self.fits || self.fits == 0.0 {
+            let shrink = if had_worked && !has_died { STEP_BACK } else { FALL };
+            (self.fits, self.guess) = (0.0, tokens * share.min(shrink));
+        }
+        if has_died {
+            (self.price, self.best, self.setback) = (DEATH_IN_FAILURES, 0.0, None);
+        }
+        // A size that both works and fails lies on a blurred edge, which is best kept clear of.
+        let edge = if had_worked { tokens / LEAST_STRIDE } else { tokens };
+        (self.ceiling, self.stride, self.calm) = (self.ceiling.min(edge), LEAST_STRIDE, 0.0);
     }
 
-    /// What failing at `size` would waste.
-    fn waste(&self, size: f64) -> f64 {
-        self.cost.of(size * self.length as f64 / 2.0)
+    /// Forgets the failures that one oversized item has caused.
+    pub(super) fn acquit(&mut self) {
+        if let Some(before) = self.before.take() {
+            // The item may have been in the batch that set the ceiling, too.
+            let hold = if before.calm < SETTLED { before.calm } else { before.hold };
+            *self = Self { hold, ..*before };
+        }
+    }
+
+    fn is_doubted(&self) -> bool {
+        self.calm >= self.hold * self.price
     }
 }
