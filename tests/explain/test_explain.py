@@ -130,6 +130,14 @@ def test_names_stay_text(show):
     assert page.locator("script").count() == 1
 
 
+def test_the_page_names_no_user(show):
+    device = snapshots.Device(4 * snapshots.MIB)
+    device.alloc(4 * snapshots.MIB, [snapshots.frame("/home/lovelace/job/a.py", 1, "main")])
+    page = show(snapshots.train(device, steps=0))
+    assert page.inner_text("#lines .name") == "a.py:1 in main"
+    assert "lovelace" not in page.content()
+
+
 def test_many_long_names_keep_the_page_small(show):
     page = show(snapshots.named(['"' * 5000] * 4000))
     assert "first 400 of 4000" in page.inner_text("body")

@@ -71,7 +71,7 @@ fn with_no_proof_the_retries_are_bounded_and_end_with_the_original_error_even_if
     let (results, held) = run(|_| Some(Link(WRAPPER, Some(&LOOP))));
     let error = results.unwrap_err();
     assert_eq!(error.stop(), Stop::StillSuspected { index: 0 });
-    assert_eq!((error.class(), error.report().failures), (Class::SuspectedOom, 7));
+    assert_eq!((error.class(), error.report().failures), (Class::SuspectedOom, 5));
     assert_eq!(error.step_error().unwrap().0, WRAPPER);
     assert_eq!(held, 0);
 }

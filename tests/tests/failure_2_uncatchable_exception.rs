@@ -85,11 +85,11 @@ fn where_it_cannot_be_caught_a_worker_dies_and_the_job_goes_on() {
             })
         });
         let results = step.options(|options| options.fixed_size = Some(64)).run(0..200).unwrap();
-        assert_eq!(results.report().failures, 2);
+        assert_eq!(results.report().failures, 1);
         assert_eq!(results.into_vec(), Vec::from_iter(0..200));
     });
     if let Some(stderr) = output.map(passed) {
-        assert_eq!(stderr.matches("thrust::system::system_error'").count(), 2, "{stderr}");
+        assert_eq!(stderr.matches("thrust::system::system_error'").count(), 1, "{stderr}");
     }
 }
 

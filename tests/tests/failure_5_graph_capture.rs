@@ -24,10 +24,10 @@ fn serve(backend: &str) -> Result<bool> {
     let mut step = Repeatable::new();
     for request in [[1, 2], [3, 4], [5, 6]] {
         stream.write(&request, &mut input)?;
-        step.run(&stream, |on| {
+        step.replay(&stream, (&input, &mut output), |on, (input, output)| {
             let mut scratch = on.alloc(2)?;
-            on.copy(&input, &mut scratch)?;
-            on.copy(&scratch, &mut output)
+            on.copy(input, &mut scratch)?;
+            on.copy(&scratch, output)
         })?;
         assert_eq!(stream.read(&output)?, request);
     }

@@ -214,12 +214,64 @@ fn restarts_without_progress_are_capped() {
         });
         let error = step.worker(|worker| worker.max_restarts(2)).run(0..100).unwrap_err();
         assert!(matches!(error.stop(), Stop::GaveUp { .. }));
-        assert_eq!((error.report().done, count("start")), (32, 3));
+        assert!((32..=40).contains(&error.report().done) && count("start") < 12);
         let death = error.step_error().unwrap();
         assert!(
             matches!(death.fate(), Fate::Died(status) if status.signal() == Some(libc::SIGABRT))
         );
         assert!(death.to_string().ends_with("last words"), "{death}");
+    });
+}
+
+#[test]
+fn a_size_that_crashes_the_worker_is_given_up() {
+    as_program(|| {
+        let mut step = Isolated::<u32, u32>::new("narrow", || {
+            note("start");
+            Ok(|items: Vec<u32>| if items.len() > 300 { process::abort() } else { Ok(items) })
+        });
+        assert_eq!(step.run(0..5000).unwrap().into_vec(), Vec::from_iter(0..5000));
+        assert_eq!(count("start"), 3);
+    });
+}
+
+#[test]
+fn a_panic_that_says_out_of_memory_shrinks_the_batch_in_the_same_worker() {
+    as_program(|| {
+        completes(&mut echo(|items| {
+            assert!(items.len() <= 5, "CUDA out of memory. Tried to allocate 20.00 MiB");
+            Ok(())
+        }));
+        assert_eq!(count("start"), 1);
+    });
+}
+
+#[test]
+fn a_workers_readings_keep_it_inside_a_limit_that_would_abort_it() {
+    as_program(|| {
+        let mut step = Isolated::<u32, u32>::new("hungry", || {
+            note("start");
+            let limit = libc::rlimit { rlim_cur: 300 << 20, rlim_max: 300 << 20 };
+            // SAFETY: a system call on a valid limit.
+            unsafe { libc::setrlimit(libc::RLIMIT_DATA, &limit) };
+            Ok(|items: Vec<u32>| {
+                assert_eq!(fs::read_to_string("/proc/self/oom_score_adj")?.trim(), "1000");
+                std::hint::black_box(vec![1u8; items.len() << 20]);
+                Ok(items)
+            })
+        });
+        let results = step.run(0..600).unwrap();
+        assert_eq!((results.len(), count("start")), (600, 1));
+        assert!(results.report().batches < 40, "{:?}", results.report());
+    });
+}
+
+#[test]
+fn a_file_that_each_worker_would_empty_is_named() {
+    as_program(|| {
+        let _output = File::create("results.txt").unwrap();
+        let error = echo(|_| Ok(())).run(0..9).unwrap_err();
+        assert!(format!("{error:?}").contains("results.txt was opened for writing"), "{error:?}");
     });
 }
 

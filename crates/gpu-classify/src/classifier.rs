@@ -14,11 +14,11 @@ use gpu_core::{Error, ErrorClassifier, ErrorKind, Result, display_size};
 
 use crate::Scanner;
 use crate::format::Weight;
-use crate::reader::UNRECOGNISED;
 use crate::rulebook::{Builder, Origin, Rulebook};
 use crate::typed::{self, CodeTable};
 
-const NEUTRAL_RULES: [&str; 7] = [
+const NEUTRAL_RULES: [&str; 8] = [
+    include_str!("rules/structure.toml"),
     include_str!("rules/words.toml"),
     include_str!("rules/sizes.toml"),
     include_str!("rules/memory.toml"),
@@ -143,6 +143,14 @@ impl Classifier {
         Self { book: Arc::default(), ..self }
     }
 
+    /// Compiles the rules now, for this classifier and its clones, if they are not compiled yet.
+    ///
+    /// That takes some megabytes, which a process may not have at its first failure. From then
+    /// on, a verdict on an error of ordinary size needs only a few kilobytes.
+    pub fn compile(&self) {
+        self.book();
+    }
+
     /// Starts to read a log that arrives bit by bit.
     pub fn scanner(&self) -> Scanner {
         Scanner::new(self.clone())
@@ -161,7 +169,7 @@ impl Classifier {
         // An error that names its own cause is believed over whatever else reached stderr.
         if !messages.is_empty() && !failure.stderr.is_empty() {
             let alone = self.scanner().conclude(&messages, None);
-            if alone.weight() >= Some(Weight::Vague) {
+            if alone.root_cause().is_some_and(|kept| kept.finding.weight >= Weight::Vague) {
                 return alone.verdict(self.book());
             }
         }
@@ -200,7 +208,8 @@ impl Classifier {
 
 impl ErrorClassifier for Classifier {
     fn classify(&self, failure: &Failure<'_>) -> Option<Verdict> {
-        Some(self.verdict(failure)).filter(|verdict| verdict.rule != UNRECOGNISED)
+        Some(self.verdict(failure))
+            .filter(|verdict| verdict.class != Class::Other || !verdict.evidence.is_empty())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpu_core::classify::Class;
+use gpu_core::classify::{Class, Diagnosis};
 use serde::{Deserialize, Deserializer, de};
 
 const VERSION: u32 = 1;
@@ -40,8 +40,12 @@ pub(crate) struct RuleEntry {
     /// `None` is written `oom`: the words around the phrase tell whose memory it was.
     #[serde(deserialize_with = "class")]
     pub(crate) class: Option<Class>,
+    #[serde(default, deserialize_with = "diagnosis")]
+    pub(crate) diagnosis: Option<Diagnosis>,
     pub(crate) weight: Option<Weight>,
     pub(crate) vendor: Option<String>,
+    #[serde(default)]
+    pub(crate) in_names: bool,
     pub(crate) any: Vec<String>,
     #[serde(default)]
     pub(crate) with: Vec<String>,
@@ -60,6 +64,8 @@ pub(crate) struct RuleEntry {
 pub(crate) enum Weight {
     /// Some error, of no known kind.
     Error,
+    /// That a process ended, with no word on why.
+    Ending,
     /// What happens to the rest of a job once a part of it has failed.
     Aftermath,
     /// A report that hides its cause.
@@ -97,6 +103,10 @@ fn class<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Class>, D:
     let name = String::deserialize(deserializer)?;
     let named = !name.eq_ignore_ascii_case("oom");
     named.then(|| name.parse()).transpose().map_err(de::Error::custom)
+}
+
+fn diagnosis<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Diagnosis>, D::Error> {
+    String::deserialize(deserializer)?.parse().map(Some).map_err(de::Error::custom)
 }
 
 fn version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<(), D::Error> {

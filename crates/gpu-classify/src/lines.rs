@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use memchr::{memchr2, memchr2_iter};
 
+use crate::records;
+
 /// A longer line is read in pieces of this size.
 const MAX_LINE: usize = 16 << 10;
 /// Pieces overlap by this much, so that a message is whole in one of them.
@@ -72,8 +74,17 @@ impl Lines {
 }
 
 impl Page {
+    fn add(&mut self, line: &[u8], number: u64) {
+        match records::unfold(line) {
+            Some(text) => {
+                text.split(['\n', '\r']).for_each(|part| self.push(part.as_bytes(), number))
+            }
+            None => self.push(line, number),
+        }
+    }
+
     /// Adds `line` without its colours, cursor movements and NUL bytes, if anything is left.
-    fn add(&mut self, mut line: &[u8], number: u64) {
+    fn push(&mut self, mut line: &[u8], number: u64) {
         let start = self.text.len();
         while let Some(at) = memchr2(ESCAPE, 0, line) {
             self.text.extend_from_slice(&line[..at]);

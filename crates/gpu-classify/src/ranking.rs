@@ -1,24 +1,45 @@
-//! Picks the root cause among all that a log reports, in constant memory.
+//! Picks the failure that ended the program among all that a log reports, in constant memory.
 //!
-//! A log is a series of episodes. One begins with a line that a rule matches, and ends when the
-//! program is seen to carry on. Within an episode the weightiest line is the cause, and among
-//! equals the first. Between episodes the last one counts, since the program outlived the others.
+//! A log is a series of episodes. One ends when the program is seen to carry on, or when it raises
+//! an exception that owes nothing to what came before. Findings are in one order:
+//!
+//! 1. a later episode before an earlier one;
+//! 2. a higher [`Standing`];
+//! 3. a proven lack of memory before another cause, since programs get past many at start-up;
+//! 4. an earlier line.
 
 use gpu_core::classify::Class;
 
 use crate::format::Weight;
+use crate::outline::{Exception, Reach, Report};
+use crate::passage::Passage;
 
-/// This many lines of progress show that the program outlived a failure. For a warning, one does.
+/// This many lines of progress end an episode. After a mere warning, one does.
 const PROGRESS_LINES: u32 = 3;
 /// So do this many lines of anything, other than failures and tracebacks.
 const QUIET_LINES: u32 = 300;
-/// How many lines after the evidence may state its sizes.
-const FOLLOWING_LINES: u8 = 8;
-/// The most evidence that is shown on either side of the marker, in bytes.
-const EVIDENCE_REACH: usize = 480;
+
+/// How much a line says about why the program ended, least first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Standing {
+    /// The line says that the program works around it.
+    Handled,
+    Ending,
+    Aftermath,
+    /// A cause or a symptom that is only warned of.
+    Warning,
+    /// An error of no known kind, or a wrapper.
+    Error,
+    Symptom,
+    Vague,
+    /// An exception that came all the way up, and says what is wrong.
+    Uncaught,
+    Cause,
+    Fault,
+}
 
 /// How a line reports its failure.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Tone {
     /// It says that the program works around it.
     Recovering,
@@ -26,15 +47,21 @@ pub(crate) enum Tone {
     Failure,
 }
 
-/// A line that a rule matched.
+/// A line that reports a failure.
 #[derive(Clone, Copy)]
 pub(crate) struct Finding {
-    pub(crate) rule: usize,
+    /// `None` for an exception that no rule knows.
+    pub(crate) rule: Option<usize>,
     pub(crate) class: Class,
     /// Whether it is the host's memory only because nothing has named a device yet.
     pub(crate) unplaced: bool,
+    /// Whether a model was being loaded.
+    pub(crate) loading: bool,
     pub(crate) weight: Weight,
     pub(crate) tone: Tone,
+    pub(crate) exception: Option<Exception>,
+    /// Whether its words only pass on that something else has failed.
+    pub(crate) relays: bool,
     pub(crate) rank: Option<u32>,
     pub(crate) vendor: Option<usize>,
     /// The offset of the phrase that set the rule off.
@@ -43,168 +70,216 @@ pub(crate) struct Finding {
 }
 
 impl Finding {
-    /// Weight as it counts between lines, where any error says more than an after-effect does.
-    fn standing(&self) -> Weight {
-        match self.weight {
-            Weight::Error => Weight::Wrapper,
-            weight => weight,
+    fn report(&self) -> Option<Report> {
+        self.exception?.report
+    }
+
+    fn standing(&self) -> Standing {
+        match (self.tone, self.weight) {
+            (Tone::Recovering, _) => Standing::Handled,
+            (Tone::Warning, weight) if weight < Weight::Symptom => Standing::Handled,
+            (Tone::Warning, _) => Standing::Warning,
+            (_, Weight::Ending) => Standing::Ending,
+            (_, Weight::Aftermath) => Standing::Aftermath,
+            (_, Weight::Error | Weight::Wrapper) => Standing::Error,
+            (_, Weight::Symptom) => Standing::Symptom,
+            (_, Weight::Vague) => Standing::Vague,
+            (_, Weight::Cause) => Standing::Cause,
+            (_, Weight::Fault) => Standing::Fault,
         }
     }
 
-    /// Whether `other` says nothing that would not follow from this.
-    fn explains(&self, other: &Self) -> bool {
-        (other.weight == Weight::Aftermath && self.tone != Tone::Recovering)
-            || (other.class == Class::SuspectedOom && self.class.smaller_batch_can_help())
+    fn is_shortage(&self) -> bool {
+        self.weight >= Weight::Vague && self.class.smaller_batch_can_help()
     }
 
-    /// Whether this displaces `earlier`, a finding of the same episode.
-    fn displaces(&self, earlier: &Self) -> bool {
-        let other_rank = self.rank.zip(earlier.rank).is_some_and(|(this, that)| this != that);
-        let weightier = self.standing() > earlier.standing();
-        match (earlier.tone == Tone::Failure, self.tone == Tone::Failure) {
-            // A rank that dies takes its peers' transfers with it, and they report faults.
-            (true, true) if other_rank && earlier.weight >= Weight::Cause => false,
-            // Start-up is full of errors that programs get past, and none of them takes memory.
-            (true, true) if self.standing() == earlier.standing() => {
-                self.weight >= Weight::Vague
-                    && self.class.smaller_batch_can_help()
-                    && !earlier.class.smaller_batch_can_help()
-            }
-            (true, true) => weightier,
-            (false, false) => (self.standing(), self.tone) > (earlier.standing(), earlier.tone),
-            (false, true) => weightier || !earlier.explains(self),
-            (true, false) => weightier && self.tone == Tone::Warning && self.explains(earlier),
-        }
+    /// Whether it is an exception that says what is wrong, so that nothing need explain it.
+    fn stands_alone(&self) -> bool {
+        let Some(Exception { is_mute, report, .. }) = self.exception else { return false };
+        let is_own = self.weight == Weight::Error && !is_mute && !self.relays;
+        self.tone == Tone::Failure
+            && (is_own || self.weight >= Weight::Vague)
+            && !report.is_some_and(|report| report.is_aside)
+    }
+
+    /// Whether `later` is another process's. PyTorch marks a rank's traceback, but not a parent's.
+    fn is_elsewhere(&self, later: &Self) -> bool {
+        self.rank.is_some()
+            && self.rank != later.rank
+            && (later.rank.is_some() || self.report().is_some())
     }
 }
 
-/// A finding with its line and the few after it.
+/// The leading finding of an episode.
 #[derive(Clone)]
 pub(crate) struct Kept {
     pub(crate) finding: Finding,
-    text: Vec<u8>,
-    line_length: usize,
-    wanted: u8,
-    /// The line that this one displaced, if it told of the same shortage. It may have the sizes.
-    displaced: Vec<u8>,
+    pub(crate) passage: Passage,
+    /// How far up its chain of exceptions came.
+    reach: Reach,
+    /// Lines of progress since.
+    progress: u32,
+    /// Whether a process was seen to end with it.
+    was_fatal: bool,
+    /// Whether others have begun to fail of it.
+    is_spreading: bool,
 }
 
 impl Kept {
-    fn start(&self) -> usize {
-        self.finding.marker.saturating_sub(EVIDENCE_REACH)
+    /// Its place within an episode.
+    pub(crate) fn order(&self) -> (Standing, bool) {
+        let is_uncaught = self.reach >= Reach::Top && self.finding.stands_alone();
+        let least = if is_uncaught { Standing::Uncaught } else { Standing::Handled };
+        (self.finding.standing().max(least), self.finding.is_shortage())
     }
 
-    fn excerpt(&self) -> &[u8] {
-        &self.text[self.start()..self.line_length.min(self.finding.marker + EVIDENCE_REACH)]
+    /// Whether more progress has followed than could be late output of a program that died.
+    fn went_on(&self) -> bool {
+        self.progress
+            >= match self.reach {
+                Reach::Inner => 5,
+                // Bars redraw as they close, and other ranks get a little further.
+                Reach::Top => 20,
+                // About what fills stdout's buffer.
+                Reach::TopOfModule => 400,
+            }
     }
 
-    pub(crate) fn evidence(&self) -> String {
-        String::from_utf8_lossy(self.excerpt()).replace(char::is_control, " ").trim().to_owned()
+    fn was_outlived(&self) -> bool {
+        self.went_on() && !self.was_fatal
     }
 
-    /// The lines that may state the sizes, the evidence first.
-    pub(crate) fn passage(&self) -> String {
-        let lines = [&self.text[self.start()..], &self.displaced].join(&b'\n');
-        String::from_utf8_lossy(&lines).into_owned()
+    /// Whether `later` begins an episode of its own.
+    fn is_ended_by(&self, later: &Finding) -> bool {
+        let earlier = &self.finding;
+        let is_report = match later.report() {
+            Some(report) => !report.is_chained,
+            None => earlier.exception.is_none(),
+        };
+        let may_follow = earlier.standing() == Standing::Fault
+            || self.is_spreading
+            || earlier.is_elsewhere(later)
+            || (earlier.is_shortage() && later.is_shortage() && later.weight < earlier.weight);
+        is_report && later.stands_alone() && !may_follow
+    }
+
+    /// Whether `later`, of the same episode, comes before it in the order.
+    fn yields_to(&self, later: &Finding, in_chain: bool) -> bool {
+        let earlier = &self.finding;
+        let (standing, is_shortage) = self.order();
+        let ours = (if in_chain { earlier.standing() } else { standing }, is_shortage);
+        // A rank that dies takes its peers' transfers with it, and they report faults.
+        let is_echo =
+            standing >= Standing::Cause && later.rank.is_some() && earlier.is_elsewhere(later);
+        // A banner or a stray `error:` is no more than the lead-up to an exception.
+        let is_lead_up = [earlier.weight, later.weight] == [Weight::Error; 2]
+            && later.exception.is_some_and(|exception| !exception.is_mute)
+            && !earlier.stands_alone();
+        let theirs = (later.standing(), later.is_shortage());
+        !is_echo && (theirs > ours || (theirs == ours && is_lead_up))
+    }
+
+    /// Whether `later`, the first finding since this one's episode ended, is still due to it.
+    fn is_resumed_by(&self, later: &Finding) -> bool {
+        match later.standing() {
+            Standing::Ending => !self.was_outlived(),
+            // The other ranks may print progress for long after one of them has died.
+            Standing::Aftermath => !self.was_outlived() || self.finding.rank != later.rank,
+            _ => false,
+        }
     }
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Ranking {
-    /// The cause of the episode under way.
+    /// The lead of the episode under way.
     current: Option<Kept>,
-    /// The weightiest cause of the episodes that are over.
-    outlived: Option<Kept>,
-    /// Whether the episode under way began with an after-effect, whose cause must lie before it.
-    sequel: bool,
-    progress_lines: u32,
+    /// The lead of an episode that is over, in case the program did not get past it after all.
+    earlier: Option<Kept>,
     quiet_lines: u32,
 }
 
 impl Ranking {
     /// Whether a line that no rule matches can be left unseen.
     pub(crate) fn is_idle(&self) -> bool {
-        self.current.is_none()
+        self.current.is_none() && self.earlier.as_ref().is_none_or(Kept::went_on)
     }
 
     /// Sees every line, before it is offered or passed.
     pub(crate) fn follow(&mut self, line: &[u8], names_device: bool) {
-        if let Some(kept) = self.current.as_mut().filter(|kept| kept.wanted > 0) {
-            if kept.finding.unplaced && names_device {
-                kept.finding.class = Class::DeviceOom;
-            }
-            kept.wanted -= 1;
-            kept.text.push(b'\n');
-            kept.text.extend_from_slice(line);
+        if let Some(kept) = &mut self.current
+            && kept.passage.extend(line)
+            && kept.finding.unplaced
+            && names_device
+        {
+            kept.finding.class = Class::DeviceOom;
         }
     }
 
-    /// Counts a line that no rule matched.
+    /// Counts a line that reports no failure.
     pub(crate) fn pass(&mut self, shows_progress: bool) {
+        for kept in [&mut self.current, &mut self.earlier].into_iter().flatten() {
+            kept.progress = kept.progress.saturating_add(shows_progress.into());
+        }
         let Some(kept) = &self.current else { return };
-        self.progress_lines += u32::from(shows_progress);
         self.quiet_lines += 1;
-        if shows_progress && kept.finding.tone != Tone::Failure {
-            self.current = None;
-        } else if self.progress_lines >= PROGRESS_LINES || self.quiet_lines >= QUIET_LINES {
-            self.end_episode();
+        let has_failed = kept.finding.tone == Tone::Failure;
+        let enough = if has_failed { PROGRESS_LINES } else { 1 };
+        if kept.progress >= enough || self.quiet_lines >= QUIET_LINES {
+            let replaces = |ended: &Kept| {
+                ended.finding.stands_alone()
+                    || self.earlier.as_ref().is_none_or(|earlier| ended.order() >= earlier.order())
+            };
+            if let Some(ended) = self.current.take().filter(|ended| has_failed && replaces(ended)) {
+                self.earlier = Some(ended);
+            }
         }
     }
 
-    fn end_episode(&mut self) {
-        let ended = self.current.take().filter(|kept| kept.finding.tone != Tone::Recovering);
-        let order = |kept: &Option<Kept>| {
-            kept.as_ref().map(|kept| (kept.finding.standing(), kept.finding.tone))
-        };
-        if order(&ended) >= order(&self.outlived) {
-            self.outlived = ended;
-        }
-    }
-
-    pub(crate) fn offer(&mut self, finding: Finding, line: &[u8]) {
-        if finding.tone == Tone::Failure {
+    /// `is_status` is whether `line` is the exit status, which no exception overrules.
+    pub(crate) fn offer(&mut self, finding: Finding, line: &[u8], is_status: bool) {
+        if finding.tone == Tone::Failure || self.current.is_none() {
             self.quiet_lines = 0;
         }
-        match &self.current {
-            None => self.sequel = finding.weight == Weight::Aftermath,
-            Some(kept) if finding.displaces(&kept.finding) => {}
-            Some(_) => return,
+        if self.current.as_ref().is_none_or(|kept| kept.finding.tone != Tone::Failure)
+            && let Some(resumed) = self.earlier.take_if(|kept| kept.is_resumed_by(&finding))
+        {
+            self.current = Some(Kept { progress: 0, ..resumed });
         }
-        let same_shortage = |kept: &&Kept| {
-            kept.wanted > 0
+        let Report { is_chained, reach, .. } = finding.report().unwrap_or_default();
+        let (mut passage, mut is_spreading) = (None, finding.standing() == Standing::Aftermath);
+        if let Some(kept) = &mut self.current {
+            if !kept.is_ended_by(&finding) {
+                is_spreading |= kept.is_spreading;
+                if !kept.yields_to(&finding, is_chained || is_status) {
+                    kept.is_spreading = is_spreading;
+                    kept.was_fatal |= finding.standing() == Standing::Ending;
+                    kept.reach = if is_chained { kept.reach.max(reach) } else { kept.reach };
+                    kept.progress *= u32::from(finding.standing() < kept.finding.standing());
+                    return;
+                }
+            }
+            // An earlier line on the same shortage may be the one that has its sizes.
+            let is_same = kept.finding.class.smaller_batch_can_help()
                 && kept.finding.tone != Tone::Recovering
-                && kept.finding.class.smaller_batch_can_help()
-        };
-        let displaced = self.current.as_ref().filter(same_shortage).map(Kept::excerpt);
-        self.current = Some(Kept {
-            finding,
-            text: line.to_vec(),
-            line_length: line.len(),
-            wanted: FOLLOWING_LINES,
-            displaced: displaced.unwrap_or_default().to_vec(),
-        });
-        (self.progress_lines, self.quiet_lines) = (0, 0);
-    }
-
-    /// Drops a warning from long before the end, once it is known how the program ended.
-    pub(crate) fn forget_old_warning(&mut self) {
-        self.outlived.take_if(|kept| kept.finding.tone != Tone::Failure);
+                && (kept.passage.is_open()
+                    || (kept.finding.exception.is_none() && kept.progress == 0));
+            passage = is_same.then_some(&kept.passage);
+        }
+        let passage = Passage::new(line, finding.marker, passage);
+        self.current =
+            Some(Kept { finding, passage, reach, progress: 0, was_fatal: false, is_spreading });
     }
 
     pub(crate) fn root_cause(&self) -> Option<&Kept> {
-        let (Some(outlived), Some(current)) = (&self.outlived, &self.current) else {
-            return self.current.as_ref().or(self.outlived.as_ref());
-        };
-        let (then, now) = (&outlived.finding, &current.finding);
-        // The other ranks may print progress for long after one of them has died.
-        let still_counts = then.tone == Tone::Failure
-            && then.standing() > now.standing()
-            && (self.sequel || then.explains(now) || then.weight == Weight::Fault);
-        let only_warned = now.tone != Tone::Failure && then.tone == Tone::Failure;
-        Some(if still_counts || (only_warned && then.weight > Weight::Error) {
-            outlived
-        } else {
-            current
-        })
+        let failed = self.current.as_ref().filter(|kept| kept.finding.tone == Tone::Failure);
+        let earlier = self.earlier.as_ref().filter(|kept| !kept.was_outlived());
+        failed.or(earlier).or(self.current.as_ref())
+    }
+
+    /// A lack of memory that the program got past.
+    pub(crate) fn outlived_shortage(&self) -> Option<&Finding> {
+        let outlived = self.earlier.as_ref().filter(|kept| kept.was_outlived());
+        outlived.map(|kept| &kept.finding).filter(|finding| finding.is_shortage())
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use gpu_core::classify::Class;
+use gpu_core::classify::{Class, Diagnosis};
 
 use crate::automaton::{Automaton, Keys};
 use crate::format::{RuleEntry, RulesFile, Weight};
@@ -13,25 +13,27 @@ use crate::sizes::Template;
 /// The index of a list of phrases.
 pub(crate) type List = usize;
 
-/// The lists that mean something to the engine itself.
-const ENGINE_LISTS: [&str; 13] = [
-    "hedge", "warning", "severe", "recovery", "progress", "frame", "rank", "device", "host",
-    "doubt", "info", "failure", "mention",
-];
-pub(crate) const HEDGE: List = 0;
-pub(crate) const WARNING: List = 1;
-pub(crate) const SEVERE: List = 2;
-pub(crate) const RECOVERY: List = 3;
-pub(crate) const PROGRESS: List = 4;
-pub(crate) const FRAME: List = 5;
-pub(crate) const RANK: List = 6;
-/// Holds every vendor's words as well.
-pub(crate) const DEVICE: List = 7;
-pub(crate) const HOST: List = 8;
-pub(crate) const DOUBT: List = 9;
-pub(crate) const INFO: List = 10;
-pub(crate) const FAILURE: List = 11;
-pub(crate) const MENTION: List = 12;
+/// The lists that mean something to the engine itself. `rules/words.toml` explains each.
+pub(crate) mod list {
+    macro_rules! numbered {
+        ($($constant:ident $name:literal)*) => {
+            #[expect(non_camel_case_types, clippy::upper_case_acronyms)]
+            enum Number { $($constant),* }
+            $(pub(crate) const $constant: super::List = Number::$constant as super::List;)*
+            pub(super) const NAMES: &[&str] = &[$($name),*];
+        };
+    }
+
+    numbered! {
+        TRACEBACK "traceback" FRAME "frame" CHAIN "chain" ASIDE "aside" ABORT "abort"
+        RELAY "relay" OWN_REASON "own-reason" PROGRESS "progress" RANK "rank"
+        LOADING "loading" LOADING_CODE "loading-code" RUNNING_CODE "running-code"
+        SAMPLE "sample" SAMPLE_LINE "sample-line" QUOTING "quoting" NAMING "naming"
+        HEDGE "hedge" DOUBT "doubt" MENTION "mention"
+        WARNING "warning" INFO "info" SEVERE "severe" RECOVERY "recovery" FAILURE "failure"
+        DEVICE "device" HOST "host" EVERYDAY "everyday" WRAPPED "wrapped"
+    }
+}
 
 /// Whose rules they are. On one line, the later of these wins a tie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,10 +47,13 @@ pub(crate) struct Rule {
     pub(crate) name: String,
     /// `None` for a lack of memory that may be the host's or the device's.
     pub(crate) class: Option<Class>,
+    pub(crate) diagnosis: Option<Diagnosis>,
     pub(crate) weight: Weight,
     pub(crate) vendor: Option<String>,
     pub(crate) advice: Option<String>,
     pub(crate) origin: Origin,
+    /// Whether its phrases count within longer names and settings too.
+    pub(crate) in_names: bool,
     any: Vec<List>,
     pub(crate) with: Vec<List>,
     pub(crate) and: Vec<List>,
@@ -68,6 +73,8 @@ pub(crate) struct Entry {
     pub(crate) lists: Vec<List>,
     /// The rules that it sets off, best first.
     pub(crate) rules: Vec<usize>,
+    /// Whether a line that has it must be read, even when nothing has failed yet.
+    is_urgent: bool,
 }
 
 pub(crate) struct Rulebook {
@@ -81,6 +88,16 @@ pub(crate) struct Rulebook {
     pub(crate) lists: usize,
 }
 
+impl Rulebook {
+    /// Whether an urgent phrase really ends at `at` in `line`, whose `states` complete its key.
+    pub(crate) fn is_urgent(&self, line: &[u8], states: &[u32], at: usize) -> bool {
+        let mut entries = self.automaton.keys(states[at]).iter().map(|&key| &self.entries[key]);
+        entries.any(|entry| {
+            entry.is_urgent && entry.phrase.confirm(&self.automaton, line, at + 1).is_some()
+        })
+    }
+}
+
 pub(crate) struct Builder {
     named: BTreeMap<String, List>,
     lists: Vec<Vec<Phrase>>,
@@ -92,8 +109,8 @@ pub(crate) struct Builder {
 impl Builder {
     pub(crate) fn new() -> Self {
         Self {
-            named: ENGINE_LISTS.into_iter().map(String::from).zip(0..).collect(),
-            lists: vec![Vec::new(); ENGINE_LISTS.len()],
+            named: list::NAMES.iter().map(ToString::to_string).zip(0..).collect(),
+            lists: vec![Vec::new(); list::NAMES.len()],
             rules: Vec::new(),
             vendors: Vec::new(),
             templates: Vec::new(),
@@ -110,7 +127,7 @@ impl Builder {
         for (name, vendor) in file.vendors {
             let words = self.named(format!("vendors.{name}"));
             self.extend(words, &vendor.words)?;
-            self.extend(DEVICE, &vendor.words)?;
+            self.extend(list::DEVICE, &vendor.words)?;
             self.vendors.push(Vendor { name, words, imitates: vendor.imitates });
         }
         for (figure, templates) in file.sizes {
@@ -168,10 +185,12 @@ impl Builder {
         let rule = Rule {
             name: entry.name,
             class: entry.class,
+            diagnosis: entry.diagnosis,
             weight: entry.weight.unwrap_or(usual),
             vendor: entry.vendor,
             advice: entry.advice,
             origin,
+            in_names: entry.in_names,
             any: self.condition(entry.any)?,
             with: self.condition(entry.with)?,
             and: self.condition(entry.and)?,
@@ -198,7 +217,8 @@ impl Builder {
         for (list, phrases) in lists.iter().enumerate() {
             for phrase in phrases {
                 let index = *known.entry(phrase).or_insert_with(|| {
-                    entries.push(Entry { phrase: phrase.clone(), lists: vec![], rules: vec![] });
+                    let (phrase, lists, rules) = (phrase.clone(), vec![], vec![]);
+                    entries.push(Entry { phrase, lists, rules, is_urgent: false });
                     entries.len() - 1
                 });
                 entries[index].lists.push(list);
@@ -207,13 +227,14 @@ impl Builder {
             }
         }
         // These lists are consulted from later lines. The others matter only beside a marker.
-        let mut lasting = vec![DEVICE, FRAME];
+        let mut lasting =
+            vec![list::DEVICE, list::TRACEBACK, list::FRAME, list::CHAIN, list::ASIDE, list::ABORT];
         lasting.extend(rules.iter().flat_map(|rule| &rule.near));
-        let kind = |entry: &Entry| {
-            let urgent =
+        for entry in &mut entries {
+            entry.is_urgent =
                 !entry.rules.is_empty() || entry.lists.iter().any(|list| lasting.contains(list));
-            if urgent { Keys::Urgent } else { Keys::All }
-        };
+        }
+        let kind = |entry: &Entry| if entry.is_urgent { Keys::Urgent } else { Keys::All };
         let keys: Vec<_> =
             entries.iter().map(|entry| (entry.phrase.key.as_slice(), kind(entry))).collect();
         let automaton = Automaton::new(&keys);

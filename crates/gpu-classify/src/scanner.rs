@@ -8,7 +8,8 @@ use gpu_core::classify::{Failure, Verdict};
 
 use crate::Classifier;
 use crate::lines::{Lines, Page};
-use crate::reader::Reader;
+use crate::ranking::{Kept, Standing};
+use crate::reader::{Reader, Source};
 
 /// How much of the end of the log is kept for the classifiers that are not made of rules.
 const TAIL: usize = 64 << 10;
@@ -25,6 +26,10 @@ pub struct Scanner {
     tail: VecDeque<u8>,
 }
 
+/// Puts logs in order. See [`Scanner::significance`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Significance(Option<(Standing, bool)>);
+
 impl Scanner {
     pub(crate) fn new(classifier: Classifier) -> Self {
         let reader = Reader::new(classifier.book());
@@ -35,14 +40,14 @@ impl Scanner {
     /// Reads the next bytes of stderr, or of a log.
     pub fn feed(&mut self, bytes: &[u8]) {
         let book = self.classifier.book();
-        self.stderr.feed(bytes, &mut |page| self.reader.read(book, page, true));
+        self.stderr.feed(bytes, &mut |page| self.reader.read(book, page, Source::Log));
         self.keep_tail(bytes);
     }
 
     /// Reads the next bytes of stdout, whose unfinished lines do not mix with those of stderr.
     pub fn feed_stdout(&mut self, bytes: &[u8]) {
         let book = self.classifier.book();
-        self.stdout.feed(bytes, &mut |page| self.reader.read(book, page, false));
+        self.stdout.feed(bytes, &mut |page| self.reader.read(book, page, Source::Beside));
         self.keep_tail(bytes);
     }
 
@@ -57,6 +62,12 @@ impl Scanner {
         self.classifier.consult_others(ours, &failure)
     }
 
+    /// How much the log so far says about why a job failed. Among the logs of a job's ranks, the
+    /// one with the most has the cause.
+    pub fn significance(&self) -> Significance {
+        Significance(self.clone().conclude(&[], None).root_cause().map(Kept::order))
+    }
+
     fn keep_tail(&mut self, bytes: &[u8]) {
         if self.classifier.has_others() {
             self.tail.extend(&bytes[bytes.len().saturating_sub(TAIL)..]);
@@ -68,14 +79,13 @@ impl Scanner {
     pub(crate) fn conclude(self, messages: &[String], status: Option<ExitStatus>) -> Reader {
         let Self { classifier, mut stderr, mut stdout, mut reader, .. } = self;
         let book = classifier.book();
-        stdout.flush(&mut |page| reader.read(book, page, false));
-        stderr.flush(&mut |page| reader.read(book, page, true));
-        if status.is_some() || !messages.is_empty() {
-            reader.ranking.forget_old_warning();
-        }
+        stdout.flush(&mut |page| reader.read(book, page, Source::Beside));
+        stderr.flush(&mut |page| reader.read(book, page, Source::Log));
+        reader.outline.hold();
         let ending = status.filter(|status| !status.success()).map(describe);
-        for text in messages.iter().chain(&ending) {
-            let visit = &mut |page: &Page| reader.read(book, page, false);
+        let messages = messages.iter().map(|text| (text, Source::Beside));
+        for (text, source) in messages.chain(ending.iter().map(|text| (text, Source::Status))) {
+            let visit = &mut |page: &Page| reader.read(book, page, source);
             stderr.feed(text.as_bytes(), visit);
             stderr.flush(visit);
         }

@@ -6,31 +6,39 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Child, Command};
+use std::thread;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
+use rustix::io::ioctl_fionread;
 use rustix::net::SendFlags;
+use rustix::termios;
 
 use crate::process::{Relay, keep_tail, wait};
 use crate::worker::wire::{read_frame, write_frame};
 
 /// How much of the latest output is kept.
 const KEPT_BYTES: usize = 256 << 10;
+/// The default stack would count against the program's limit on memory.
+const STACK_BYTES: usize = 256 << 10;
 /// How long the real stderr may hold up an answer.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// While this lives, the process's stderr is a pipe to a relay process.
+/// While this lives, the process's stderr goes through a relay process. A terminal stays one.
 ///
 /// Taps that overlap must be dropped in the reverse order of their making.
 #[derive(Debug)]
 pub struct StderrTap {
     original: OwnedFd,
-    pipe: io::PipeWriter,
+    pipe: OwnedFd,
+    is_terminal: bool,
     line: UnixStream,
+    relay: Option<Child>,
     is_paused: bool,
 }
 
@@ -38,13 +46,15 @@ impl StderrTap {
     /// Starts `relay`, a program that calls [`serve`], and sends stderr through it.
     pub fn start(mut relay: Command) -> io::Result<Self> {
         let original = io::stderr().as_fd().try_clone_to_owned()?;
-        let ((source, pipe), (line, far_end)) = (io::pipe()?, UnixStream::pair()?);
+        let ((source, pipe), (line, far_end)) =
+            (Relay::ends_like(original.as_fd())?, UnixStream::pair()?);
         // In a group of its own, it is still there for the traceback after Ctrl-C.
         relay.stdin(source).stdout(OwnedFd::from(far_end)).stderr(original.try_clone()?);
-        let mut process = relay.process_group(0).spawn()?;
-        std::thread::Builder::new().name("headroom-tap".into()).spawn(move || process.wait())?;
-        rustix::stdio::dup2_stderr(&pipe)?;
-        Ok(Self { original, pipe, line, is_paused: false })
+        let relay = Some(with_signals_blocked(|| relay.process_group(0).spawn())?);
+        let is_terminal = termios::isatty(&pipe);
+        let mut tap = Self { original, pipe, is_terminal, line, relay, is_paused: true };
+        tap.resume()?;
+        Ok(tap)
     }
 
     /// The real stderr, for output such as a progress bar that needs a terminal.
@@ -56,7 +66,8 @@ impl StderrTap {
     /// two system calls and does not wait for the relay.
     pub fn take(&mut self) -> io::Result<Vec<u8>> {
         // The relay sends a byte before it first reads, so in this order no output is missed.
-        if rustix::io::ioctl_fionread(&self.pipe)? == 0 && !is_readable(&self.line)? {
+        // A terminal does not say what it holds.
+        if !self.is_terminal && ioctl_fionread(&self.pipe)? == 0 && !is_readable(&self.line)? {
             return Ok(Vec::new());
         }
         rustix::net::send(&self.line, &[0], SendFlags::NOSIGNAL)?;
@@ -69,7 +80,10 @@ impl StderrTap {
         if !std::mem::replace(&mut self.is_paused, true) {
             // Waits for the relay to catch up, so that later output cannot overtake it.
             let caught_up = self.take();
-            rustix::stdio::dup2_stderr(&self.original)?;
+            // If the program has redirected its stderr meanwhile, that stands.
+            if is_stderr(&self.pipe)? {
+                rustix::stdio::dup2_stderr(&self.original)?;
+            }
             caught_up?;
         }
         Ok(())
@@ -78,8 +92,10 @@ impl StderrTap {
     /// Sends stderr through the relay again, and tells whether it did. It does not if stderr has
     /// been redirected meanwhile, since the relay still writes to the old one.
     pub fn resume(&mut self) -> io::Result<bool> {
-        let (now, then) = (rustix::fs::fstat(io::stderr())?, rustix::fs::fstat(&self.original)?);
-        if (now.st_dev, now.st_ino) == (then.st_dev, then.st_ino) {
+        if is_stderr(&self.original)? {
+            if let Ok(size) = termios::tcgetwinsize(&self.original) {
+                termios::tcsetwinsize(&self.pipe, size)?;
+            }
             rustix::stdio::dup2_stderr(&self.pipe)?;
             self.is_paused = false;
         }
@@ -90,6 +106,11 @@ impl StderrTap {
 impl Drop for StderrTap {
     fn drop(&mut self) {
         let _ = self.pause();
+        // It lives on for as long as any child that has inherited the pipe.
+        if let Some(mut relay) = self.relay.take() {
+            let reaper = thread::Builder::new().name("headroom-tap".into()).stack_size(STACK_BYTES);
+            let _ = reaper.spawn(move || relay.wait());
+        }
     }
 }
 
@@ -117,6 +138,26 @@ pub fn serve() -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// A scheduler signals every process of a job. The relay inherits this thread's mask, and so is
+/// still there while the program's handler has its say. It ends when its last writer does.
+fn with_signals_blocked<V>(spawn: impl FnOnce() -> V) -> V {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: the first call fills the set that the second reads, and only this thread is affected.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let spawned = spawn();
+    // SAFETY: the call above has filled this set.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    spawned
+}
+
+fn is_stderr(file: &OwnedFd) -> io::Result<bool> {
+    let (stderr, file) = (rustix::fs::fstat(io::stderr())?, rustix::fs::fstat(file)?);
+    Ok((stderr.st_dev, stderr.st_ino) == (file.st_dev, file.st_ino))
 }
 
 fn is_readable(line: &UnixStream) -> io::Result<bool> {

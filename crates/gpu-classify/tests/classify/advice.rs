@@ -1,5 +1,7 @@
 //! The sizes that a message states, and the advice that follows from them.
 
+use gpu_core::classify::Diagnosis::*;
+
 use crate::verdict;
 
 const GIB: u64 = 1 << 30;
@@ -22,17 +24,27 @@ fn every_figure_is_read() {
 }
 
 #[test]
-fn the_advice_fits_the_figures() {
-    for (log, words) in [
-        (torch("100", "1", "22", "0"), "can never fit in 24"),
-        (torch("100", "1", "22", "0"), "5 times smaller"),
-        (torch("2", "1", "4", "0"), "Another process"),
-        (torch("2", "1", "17", "5"), "fragmentation"),
-        (torch("2", "20", "3", "0") + " 4 GiB allowed", "this process is limited to 4"),
-        (torch("2", "1", "22", "0.1"), "Device memory ran out"),
+fn the_diagnosis_and_the_advice_fit_the_figures() {
+    let loading = "while loading the model: ".to_owned();
+    for (log, diagnosis, words) in [
+        (torch("100", "1", "22", "0"), Some(NeverFits), "can never fit in 24"),
+        (torch("100", "1", "22", "0"), Some(NeverFits), "5 times smaller"),
+        (torch("2", "1", "4", "0"), Some(HeldByOthers), "Another process"),
+        (torch("2", "1", "17", "5"), Some(Fragmented), "fragmentation"),
+        (torch("2", "20", "3", "0") + " 4 GiB allowed", Some(Capped), "is limited to 4"),
+        (torch("2", "20", "3", "0"), Some(RefusedWithRoom), "20.0 GiB was free"),
+        (torch("0.02", "0.03", "23", "0"), None, "Device memory ran out"),
+        (torch("2", "1", "22", "0.1"), None, "Device memory ran out"),
+        (loading.clone() + &torch("2", "1", "22", "0"), Some(WeightsDoNotFit), "Quantise"),
+        (loading + &torch("2", "1", "4", "0"), Some(WeightsDoNotFit), "Another process"),
+        ("Killed".into(), Some(Killed), "no reason given"),
+        ("OSError: [Errno 24] Too many open files".into(), Some(OpenFiles), "ulimit -n"),
     ] {
-        let advice = verdict(&log).advice;
-        assert!(advice.contains(words), "{log}\n{advice}");
+        let verdict = verdict(&log);
+        assert_eq!(verdict.diagnosis, diagnosis, "{log}");
+        assert!(verdict.advice.contains(words), "{log}\n{}", verdict.advice);
+        let hopeless = matches!(diagnosis, Some(WeightsDoNotFit | OpenFiles));
+        assert_eq!(verdict.smaller_batch_can_help(), !hopeless, "{log}");
     }
 }
 

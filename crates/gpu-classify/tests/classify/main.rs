@@ -2,9 +2,11 @@
 
 mod advice;
 mod errors;
+mod evidence;
 mod noise;
 mod root_cause;
 mod rules;
+mod structure;
 
 use std::sync::LazyLock;
 

@@ -1,17 +1,37 @@
 //! What every supervisor of a child process needs.
 
-mod cgroup;
 mod relay;
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::ExitStatus;
 
-use gpu_core::classify::{Class, Verdict};
+use gpu_core::classify::{Class, Diagnosis, Verdict};
+use gpu_limits::Limits;
 use rustix::process::{self, Pid, Signal};
 
-pub(crate) use cgroup::OomKills;
 pub(crate) use relay::{BACKLOG_BYTES, Relay, wait};
+
+/// Watches for out-of-memory kills in the cgroup of this process, which its children share.
+#[derive(Debug)]
+pub(crate) struct OomKills {
+    limits: Limits,
+    before: Option<u64>,
+}
+
+impl OomKills {
+    /// Starts counting. `process` is a folder such as `/proc/self`.
+    pub(crate) fn watch(process: &Path) -> Self {
+        let limits = Limits::under(process.parent().unwrap_or(process));
+        Self { before: limits.oom_kills(), limits }
+    }
+
+    /// Whether the kernel has killed a process of the cgroup since the start.
+    pub(crate) fn happened(&self) -> bool {
+        self.limits.oom_kills() > self.before
+    }
+}
 
 /// Has the kernel kill this process when the thread of `parent` that forked it ends. It makes
 /// only system calls, so it may run between a fork and an exec.
@@ -27,8 +47,7 @@ pub(crate) fn shell_status(status: ExitStatus) -> i32 {
 
 /// Whether SIGKILL ended the process, or one of its own whose end it reports.
 pub(crate) fn was_killed(status: ExitStatus, verdict: &Verdict) -> bool {
-    let reports_a_kill = verdict.class == Class::SuspectedOom && verdict.rule.contains("kill");
-    shell_status(status) == 128 + libc::SIGKILL || reports_a_kill
+    shell_status(status) == 128 + libc::SIGKILL || verdict.diagnosis == Some(Diagnosis::Killed)
 }
 
 /// The verdict on a kill that the cgroup has counted.

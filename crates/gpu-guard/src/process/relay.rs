@@ -27,13 +27,16 @@ impl Relay {
     /// A relay to `sink`, and the end that the child writes to: a terminal if `sink` is one, so
     /// that progress bars and colours stay on.
     pub(crate) fn to(sink: BorrowedFd<'_>) -> io::Result<(Self, OwnedFd)> {
-        let (source, input) = match terminal_like(sink) {
-            Ok(ends) => ends,
-            Err(_) => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
-        };
+        let (source, input) = Self::ends_like(sink)?;
         let relay = Self::new(source, sink)?;
         relay.copy_window_size();
         Ok((relay, input))
+    }
+
+    /// The reading and the writing end of a terminal if `sink` is one, and otherwise of a pipe.
+    pub(crate) fn ends_like(sink: BorrowedFd<'_>) -> io::Result<(OwnedFd, OwnedFd)> {
+        let pipe = |_| io::pipe().map(|(reader, writer)| (reader.into(), writer.into()));
+        terminal_like(sink).or_else(pipe)
     }
 
     pub(crate) fn new(source: OwnedFd, sink: BorrowedFd<'_>) -> io::Result<Self> {

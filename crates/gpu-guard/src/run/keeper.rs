@@ -28,24 +28,49 @@ const GRACE: Duration = Duration::from_secs(5);
 /// Nothing announces an adoption, so the keeper looks this often while it ends leftovers.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
+/// How long a signal that is sent to every process may take from the supervisor to the keeper.
+const BROADCAST: Duration = Duration::from_millis(500);
+/// How long the supervisor of a busy machine may take to report such a signal.
+const REPORT: Duration = Duration::from_secs(10);
+/// Added to a signal's number: the command has had it already if the keeper gets it too.
+const UNLESS_BROADCAST: u8 = 0x80;
+
 /// The supervisor's handle. Dropping it kills every process of the command.
 pub(super) struct Keeper {
     process: Child,
     line: UnixStream,
+    /// The command's own process. Its id may be reused once it has ended.
+    pub(super) command: Option<Pid>,
 }
 
 impl Keeper {
     /// Starts `command` under a keeper, in our process group or in one of its own.
     pub(super) fn spawn(mut command: Command, own_group: bool) -> io::Result<Self> {
-        let (line, far_end) = UnixStream::pair()?;
+        let (mut line, far_end) = UnixStream::pair()?;
         // SAFETY: `split` makes only system calls, as the child of a fork must.
         unsafe { command.pre_exec(move || split(far_end.as_fd(), own_group)) };
-        Ok(Self { process: command.spawn()?, line })
+        let process = command.spawn()?;
+        drop(command);
+        let mut id = [0; 4];
+        let command =
+            line.read_exact(&mut id).ok().and_then(|()| Pid::from_raw(i32::from_ne_bytes(id)));
+        Ok(Self { process, line, command })
     }
 
     /// Sends the command a signal, unless it has ended.
     pub(super) fn signal(&self, signal: i32) {
         let _ = rustix::net::send(&self.line, &[signal as u8], SendFlags::NOSIGNAL);
+    }
+
+    /// As [`signal`](Self::signal), unless its sender turns out to have signalled every process.
+    pub(super) fn signal_once(&self, signal: i32) {
+        self.signal(signal | i32::from(UNLESS_BROADCAST));
+    }
+
+    /// Kills every process of the command, with no grace.
+    pub(super) fn kill_all(&self) {
+        self.signal(libc::SIGKILL);
+        let _ = self.line.shutdown(Shutdown::Write);
     }
 
     /// Ready once the command has ended and its leftovers have been dealt with.
@@ -91,7 +116,7 @@ fn split(line: BorrowedFd<'_>, own_group: bool) -> io::Result<()> {
         return Err(io::Error::last_os_error());
     }
     if let Some(command) = Pid::from_raw(forked) {
-        Watch { line, signals, command, own_group, status: None }.keep();
+        Watch { line, signals, command, own_group, status: None, heard: [None; 32] }.keep();
         // SAFETY: leaves without running the supervisor's exit handlers.
         unsafe { libc::_exit(0) }
     }
@@ -110,6 +135,8 @@ struct Watch<'a> {
     command: Pid,
     own_group: bool,
     status: Option<i32>,
+    /// When each signal last reached the keeper itself.
+    heard: [Option<Instant>; 32],
 }
 
 /// The supervisor has died, or has dropped its handle.
@@ -120,11 +147,12 @@ impl Watch<'_> {
         // Out of the group, it survives a `kill -9` of the whole job and can clean up after it.
         let _ = process::setsid();
         let _ = rustix::thread::set_name(c"headroom-keeper");
+        let _ = rustix::io::write(self.line, &self.command.as_raw_pid().to_ne_bytes());
         self.close_other_files();
         if self.supervise().is_err() || self.status != Some(0) {
             // A child that has become another user cannot be killed, and is not waited for.
             while self.reap() && signal_children(Signal::KILL, |_| true) {
-                let _ = rustix::event::poll(&mut [], Some(&TICK));
+                self.listen(&TICK);
             }
         }
         if let Some(status) = self.status {
@@ -167,19 +195,26 @@ impl Watch<'_> {
     }
 
     /// Sleeps until a child ends or the supervisor speaks, and passes its signal on.
-    fn sleep(&self, limit: Option<&Timespec>) -> Result<(), Abandoned> {
+    fn sleep(&mut self, limit: Option<&Timespec>) -> Result<(), Abandoned> {
         let mut ready = [self.line, self.signals.as_fd()]
             .map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
         let _ = rustix::event::poll(&mut ready, limit);
-        let _ = rustix::io::read(&self.signals, &mut [0; 1024]);
-        if ready[0].revents().is_empty() {
+        let has_spoken = !ready[0].revents().is_empty();
+        self.listen(&Timespec::default());
+        if !has_spoken {
             return Ok(());
         }
         let mut number = [0];
         let Ok(1) = rustix::io::read(self.line, &mut number) else { return Err(Abandoned) };
-        if let (Some(signal), None) = (Signal::from_named_raw(number[0].into()), self.status) {
-            // A terminal sends these to the whole job, and shell scripts count on that.
-            let to_group = matches!(signal, Signal::INT | Signal::QUIT | Signal::HUP);
+        let (is_doubtful, number) =
+            (number[0] & UNLESS_BROADCAST != 0, number[0] & !UNLESS_BROADCAST);
+        if is_doubtful && self.hears(number) {
+            return Ok(());
+        }
+        if let (Some(signal), None) = (Signal::from_named_raw(number.into()), self.status) {
+            // A terminal sends the first three to the whole job, and shell scripts count on that.
+            let to_group =
+                matches!(signal, Signal::INT | Signal::QUIT | Signal::HUP | Signal::KILL);
             let _ = if self.own_group && to_group {
                 process::kill_process_group(self.command, signal)
             } else {
@@ -187,6 +222,31 @@ impl Watch<'_> {
             };
         }
         Ok(())
+    }
+
+    /// Whether the keeper has just had this signal itself, or gets it in a moment.
+    fn hears(&mut self, number: u8) -> bool {
+        let asked = Instant::now();
+        while asked.elapsed() < BROADCAST {
+            let heard = self.heard.get_mut(usize::from(number)).and_then(Option::take);
+            if heard.is_some_and(|time| asked.saturating_duration_since(time) < REPORT) {
+                return true;
+            }
+            self.listen(&TICK);
+        }
+        false
+    }
+
+    /// Waits for signals to the keeper itself, and notes them.
+    fn listen(&mut self, limit: &Timespec) {
+        let _ = rustix::event::poll(&mut [PollFd::new(&self.signals, PollFlags::IN)], Some(limit));
+        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+        while rustix::io::read(&self.signals, &mut info).is_ok() {
+            let [a, b, c, d, ..] = info;
+            if let Some(slot) = self.heard.get_mut(u32::from_ne_bytes([a, b, c, d]) as usize) {
+                *slot = Some(Instant::now());
+            }
+        }
     }
 
     /// Lets go of what was inherited, so that no pipe is kept open from here.
@@ -221,7 +281,7 @@ fn signal_children(signal: Signal, mut wanted: impl FnMut(Pid) -> bool) -> bool 
     reached
 }
 
-fn parent_of(proc: BorrowedFd<'_>, id: i32) -> Option<Pid> {
+pub(super) fn parent_of(proc: BorrowedFd<'_>, id: i32) -> Option<Pid> {
     let (mut path, mut stat) = ([0; 32], [0; 256]);
     write!(&mut path[..], "{id}/stat").ok()?;
     let path = std::ffi::CStr::from_bytes_until_nul(&path).ok()?;

@@ -1,13 +1,18 @@
 //! The signals that the supervisor catches on the command's behalf.
 
-use std::io;
+use std::fs::File;
 use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::{io, iter};
 
 use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 use rustix::event::{PollFd, PollFlags};
+use rustix::process::getppid;
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+use super::keeper::parent_of;
 
 /// The signals by which someone asks a job to end.
 pub(super) const STOPS: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
@@ -17,6 +22,8 @@ pub(super) struct Caught {
     pub(super) number: i32,
     /// Typed at the terminal, which sends it to every process of the job.
     pub(super) typed: bool,
+    /// Sent by an ancestor such as slurmstepd or systemd, which may send it to every process too.
+    pub(super) from_above: bool,
 }
 
 pub(super) struct Signals {
@@ -44,10 +51,19 @@ impl Signals {
         let caught = Vec::from_iter(self.delivery.pending().map(|info| Caught {
             number: info.si_signo,
             typed: info.si_code == libc::SI_KERNEL && matches!(info.si_signo, SIGINT | SIGQUIT),
+            // SAFETY: `kill` fills in the sender, and the field is a plain number.
+            from_above: info.si_code == libc::SI_USER && is_ancestor(unsafe { info.si_pid() }),
         }));
         self.stop = self.stop.or(caught.iter().copied().find(|one| STOPS.contains(&one.number)));
         caught
     }
+}
+
+/// A sender outside our container has the id 0.
+fn is_ancestor(sender: i32) -> bool {
+    let Ok(proc) = File::open("/proc") else { return false };
+    let mut ancestors = iter::successors(getppid(), |id| parent_of(proc.as_fd(), id.as_raw_pid()));
+    sender == 0 || ancestors.any(|id| id.as_raw_pid() == sender)
 }
 
 fn is_ignored(signal: i32) -> bool {

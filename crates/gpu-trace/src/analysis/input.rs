@@ -1,56 +1,70 @@
 //! Tells the kinds of input apart by their first bytes, whatever the file is called.
 
 use std::fs::File;
-use std::io::{self, BufReader, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use flate2::read::MultiGzDecoder;
+use base64::prelude::BASE64_STANDARD;
+use base64::read::DecoderReader;
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use gpu_core::{Error, Result};
 
+use crate::analysis::compression::{decompress, peek};
 use crate::analysis::pickle::Pickle;
 use crate::analysis::trace::Trace;
 use crate::analysis::{rows, snapshot};
 
+const BUFFER: usize = 1 << 16;
+const HEAD: u64 = 64;
+
 pub(crate) const HOW_TO_RECORD: &str = "call torch.cuda.memory._record_memory_history() before \
     the work and torch.cuda.memory._dump_snapshot(PATH) after it (torch_npu.npu.memory on Ascend)";
 
-/// Reads a CSV trace or a PyTorch snapshot, plain or gzipped: one trace for each device in use,
-/// in order of their numbers. There is at least one.
+/// Reads a CSV trace, a PyTorch snapshot or the page that `torch.cuda._memory_viz` makes of one,
+/// plain or compressed: one trace for each device in use, in order of their numbers. There is at
+/// least one.
 pub fn read(input: impl Read) -> Result<Vec<Trace>> {
-    let (head, input) = peek(input)?;
-    if head.starts_with(b"\x1f\x8b") {
-        read_plain(&mut MultiGzDecoder::new(input))
-    } else {
-        read_plain(&mut { input })
-    }
-}
-
-fn read_plain(input: &mut dyn Read) -> Result<Vec<Trace>> {
-    let (head, input) = peek(input)?;
-    let input = BufReader::with_capacity(1 << 16, input);
-    match head[..] {
-        [] => Err(Error::invalid_input("the file is empty")),
-        [b'P', b'K', 3, 4, ..] => {
+    let (head, input) =
+        decompress(input).and_then(|input| peek(input, HEAD)).map_err(unreadable)?;
+    match (&head[..], head.trim_ascii_start()) {
+        ([], _) => Err(Error::invalid_input("the file is empty")),
+        ([b'P', b'K', 3, 4, ..], _) => {
             Err(checkpoint("a zip archive, as torch.save writes; unzip any other first"))
         }
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Err(checkpoint("a safetensors file")),
-        [b'G', b'G', b'U', b'F', ..] => Err(checkpoint("a GGUF file")),
-        [0x80, ..] => snapshot::read(&Pickle::read(input)?),
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-            Err(Error::invalid_input("the file is UTF-16 text: save it as UTF-8"))
+        ([_, _, _, _, 0, 0, 0, 0, b'{', ..], _) => Err(checkpoint("a safetensors file")),
+        ([b'G', b'G', b'U', b'F', ..], _) => Err(checkpoint("a GGUF file")),
+        ([0x80, ..], _) => read_snapshot(input),
+        (_, [b'<', ..]) => read_page(BufReader::with_capacity(BUFFER, input)),
+        (_, [b'{', ..] | [b'[', b'{' | b'\n' | b'\r' | b']', ..]) => {
+            Err(Error::invalid_input(format!(
+                "this is JSON, as the profiler writes, not a trace or a pickled memory snapshot. \
+             To make one, {HOW_TO_RECORD}"
+            )))
         }
-        [b'{' | b'[', ..] => Err(Error::invalid_input(format!(
-            "this is JSON, not a trace or a pickled memory snapshot. To make one, {HOW_TO_RECORD}"
-        ))),
-        _ => Ok(vec![rows::read(input)?]),
+        _ => {
+            let text = DecodeReaderBytesBuilder::new().strip_bom(true).build(input);
+            Ok(vec![rows::read(BufReader::with_capacity(BUFFER, text))?])
+        }
     }
 }
 
-/// The first few bytes, and a reader that still starts with them.
-fn peek(mut input: impl Read) -> Result<(Vec<u8>, impl Read)> {
-    let mut head = Vec::new();
-    input.by_ref().take(9).read_to_end(&mut head).map_err(unreadable)?;
-    Ok((head.clone(), Cursor::new(head).chain(input)))
+fn read_snapshot(input: impl Read) -> Result<Vec<Trace>> {
+    snapshot::read(&Pickle::read(BufReader::with_capacity(BUFFER, input))?)
+}
+
+/// The page holds its pickle as `"base64": "..."`.
+fn read_page(page: impl BufRead) -> Result<Vec<Trace>> {
+    let mut between_quotes = page.split(b'"');
+    while let Some(text) = between_quotes.next() {
+        if text.map_err(unreadable)? == b"base64"
+            && let Some(encoded) = between_quotes.nth(1).transpose().map_err(unreadable)?
+        {
+            return read_snapshot(DecoderReader::new(encoded.as_slice(), &BASE64_STANDARD));
+        }
+    }
+    Err(Error::invalid_input(format!(
+        "this is a web page with no memory snapshot in it. To make one, {HOW_TO_RECORD}"
+    )))
 }
 
 pub(crate) fn checkpoint(evidence: &str) -> Error {

@@ -1,39 +1,24 @@
 //! Reads the CSV trace format, with the notes that the recorder adds. See docs/traces.md.
 
-use std::io::{BufRead, Read};
+use std::io::BufRead;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use gpu_core::{Error, Result};
 
-use crate::analysis::input::unreadable;
+use crate::analysis::fields::{Line, Record, each_line};
 use crate::analysis::stacks::{StackId, UNKNOWN};
 use crate::analysis::trace::{
-    Block, BlockId, Books, Event, Failure, MOST_BYTES, Origin, StreamIndex, Trace, next_stream,
+    Block, BlockId, Books, Event, Failure, MOST_BYTES, Origin, SHARED, StreamIndex, Trace,
+    next_stream,
 };
 use crate::record::{FORMAT_PREFIX, FORMAT_VERSION, NOTE_PREFIX};
 
 const COLUMNS: [&str; 4] = ["op", "id", "bytes", "stream"];
-const LONGEST_LINE: usize = 64 << 10;
 
-pub(crate) fn read(mut input: impl BufRead) -> Result<Trace> {
+pub(crate) fn read(input: impl BufRead) -> Result<Trace> {
     let mut parser = Parser::new();
-    let mut line = Vec::new();
-    for number in 1_u64.. {
-        line.clear();
-        let mut limited = (&mut input).take(LONGEST_LINE as u64);
-        if limited.read_until(b'\n', &mut line).map_err(unreadable)? == 0 {
-            break;
-        }
-        let text = String::from_utf8_lossy(&line);
-        let text = text.trim_start_matches('\u{feff}').trim_matches(is_padding);
-        let parsed = match line.len() {
-            _ if text.contains('\r') => Err(bad("lines end in CR alone: save with LF or CRLF")),
-            LONGEST_LINE => Err(bad("the line is longer than 64 KiB")),
-            _ => parser.line(text),
-        };
-        parsed.map_err(|cause| bad(format!("line {number}: {cause}")))?;
-    }
+    each_line(input, |line| parser.line(line))?;
     if parser.trace.blocks.is_empty() && parser.trace.failures.is_empty() {
         return Err(bad("the trace has no allocations"));
     }
@@ -44,43 +29,24 @@ pub(crate) fn read(mut input: impl BufRead) -> Result<Trace> {
 /// Where the header put each of [`COLUMNS`].
 #[derive(Clone, Copy)]
 struct Header {
-    separator: char,
     positions: [usize; 4],
     width: usize,
 }
 
 impl Header {
-    fn parse(line: &str) -> Result<Self> {
-        let separator = line.chars().find(|c| ",;\t".contains(*c)).unwrap_or(',');
-        let names: Vec<_> = line.split(separator).map(unquote).collect();
+    fn parse(record: Record<'_>) -> Result<Self> {
         let mut positions = [0; 4];
         for (position, column) in positions.iter_mut().zip(COLUMNS) {
-            *position = names
-                .iter()
-                .position(|name| name.eq_ignore_ascii_case(column))
-                .ok_or_else(|| {
-                    bad(format!(
-                        "expected the header op,id,bytes,stream of a trace, or a snapshot pickled \
-                         with protocol 2 to 5, but found {}",
-                        excerpt(line)
-                    ))
-                })?;
+            let found = record.fields().position(|name| name.eq_ignore_ascii_case(column));
+            *position = found.ok_or_else(|| {
+                bad(format!(
+                    "expected the header op,id,bytes,stream of a trace, or a snapshot pickled with \
+                     protocol 2 to 5, but found {}. If this is a log, use `gpu-headroom classify`",
+                    excerpt(&record.fields().collect::<Vec<_>>().join(","))
+                ))
+            })?;
         }
-        Ok(Self { separator, positions, width: names.len() })
-    }
-
-    fn split<'a>(&self, line: &'a str) -> Result<[&'a str; 4]> {
-        let (mut fields, mut width) = ([""; 4], 0);
-        for field in line.split(self.separator) {
-            if let Some(column) = self.positions.iter().position(|&position| position == width) {
-                fields[column] = unquote(field);
-            }
-            width += 1;
-        }
-        if width != self.width {
-            return Err(bad(format!("expected {} fields, found {width}", self.width)));
-        }
-        Ok(fields)
+        Ok(Self { positions, width: record.fields().len() })
     }
 }
 
@@ -108,23 +74,28 @@ impl Parser {
         }
     }
 
-    fn line(&mut self, line: &str) -> Result<()> {
-        // A spreadsheet pads short lines with separators.
-        let remark = unquote(line).trim_end_matches([',', ';', '\t', '"', ' ']);
-        if let Some(version) = remark.strip_prefix(FORMAT_PREFIX) {
-            return self.begin_recording(version);
+    fn line(&mut self, line: Line<'_>) -> Result<()> {
+        match (line, self.header) {
+            (Line::Comment(comment), _) => self.comment(comment),
+            (Line::Record(record), _) if record.fields().all(|field| field.is_empty()) => Ok(()),
+            (Line::Record(record), None) => Header::parse(record).map(|h| self.header = Some(h)),
+            (Line::Record(record), Some(Header { positions, width })) => {
+                if record.fields().len() != width {
+                    return Err(bad(format!(
+                        "expected {width} fields, found {}",
+                        record.fields().len()
+                    )));
+                }
+                self.row(positions.map(|position| record.field(position)).each_ref().map(|f| &**f))
+            }
         }
-        if let (Origin::Recording, Some(note)) =
-            (self.trace.origin, remark.strip_prefix(NOTE_PREFIX))
-        {
-            return self.note(note);
-        }
-        if remark.starts_with('#') || remark.is_empty() {
-            return Ok(());
-        }
-        match self.header {
-            Some(header) => self.row(header.split(line)?),
-            None => Header::parse(line).map(|header| self.header = Some(header)),
+    }
+
+    fn comment(&mut self, comment: &str) -> Result<()> {
+        match (comment.strip_prefix(FORMAT_PREFIX), comment.strip_prefix(NOTE_PREFIX)) {
+            (Some(version), _) => self.begin_recording(version),
+            (_, Some(note)) if self.trace.origin == Origin::Recording => self.note(note),
+            _ => Ok(()),
         }
     }
 
@@ -154,7 +125,13 @@ impl Parser {
             return Err(bad("missing id"));
         }
         let (stack, address) = self.placement.take().unwrap_or((UNKNOWN, 0));
-        let block = Block { address, bytes: size(bytes)?, stream: self.stream(stream)?, stack };
+        let block = Block {
+            address,
+            bytes: size(bytes)?,
+            stream: self.stream(stream)?,
+            pool: SHARED,
+            stack,
+        };
         let block = self.trace.add_block(block);
         match self.live.insert(id.into(), block) {
             None => Ok(block),
@@ -209,7 +186,14 @@ impl Parser {
                     (number(field())?, number(field())?, number(field())?);
                 let (live, cached, pending) = (size(field())?, size(field())?, size(field())?);
                 let books = Some(Books { budget, live, cached, pending });
-                self.trace.push_failure(Failure { bytes, stream, stack, device_free, books });
+                self.trace.push_failure(Failure {
+                    bytes,
+                    stream,
+                    pool: SHARED,
+                    stack,
+                    device_free,
+                    books,
+                });
             }
             _ if kind.contains([';', '\t', '"']) => {
                 return Err(bad("a recording's notes must keep their commas, and have no quotes"));
@@ -230,24 +214,17 @@ fn number(text: &str) -> Result<u64> {
 }
 
 fn size(text: &str) -> Result<u64> {
-    // pandas writes a column that has empty cells as floats.
-    text.strip_suffix(".0")
-        .unwrap_or(text)
-        .parse()
+    // pandas and R write sizes as floats, which hold every one of them exactly.
+    let is_size = |bytes: &f64| (0.0..=MOST_BYTES as f64).contains(bytes) && bytes.fract() == 0.0;
+    // `3.000` may be three thousand.
+    let is_grouped = text.split_once('.').is_some_and(|(_, fraction)| fraction == "000");
+    text.parse()
         .ok()
-        .filter(|&bytes| bytes <= MOST_BYTES)
+        .filter(|bytes| is_size(bytes) && !is_grouped)
+        .map(|bytes| bytes as u64)
         .ok_or_else(|| {
             bad(format!("expected a whole number of bytes up to 2^44, found {}", excerpt(text)))
         })
-}
-
-/// A tab may be the separator, so it is not padding.
-fn is_padding(c: char) -> bool {
-    c.is_whitespace() && c != '\t'
-}
-
-fn unquote(field: &str) -> &str {
-    field.trim_matches(|c: char| c == '"' || c.is_whitespace())
 }
 
 fn excerpt(text: &str) -> String {

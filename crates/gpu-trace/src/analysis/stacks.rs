@@ -5,6 +5,8 @@ use std::fmt;
 use indexmap::IndexSet;
 use serde::Serialize;
 
+use crate::analysis::paths::{Owner, normalise, owner_of};
+
 /// An index into [`Stacks`]. Equal stacks have equal ids.
 pub(crate) type StackId = u32;
 /// An index into [`Stacks`]. Many stacks share a line.
@@ -15,19 +17,9 @@ pub(crate) const UNKNOWN: u32 = 0;
 /// The same for a block that is older than the recording, and known only from its free.
 pub(crate) const EARLIER: u32 = 1;
 
-/// Parts of a path that mark code which the user installed, not wrote.
-const LIBRARY_FOLDERS: [&str; 6] = [
-    "/site-packages/",
-    "/dist-packages/",
-    "/lib/python",
-    "/torch/",
-    "/torch_npu/",
-    "/torchinductor_",
-];
-const NATIVE_SUFFIXES: [&str; 9] =
-    [".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".hip", ".so"];
 /// Functions of PyTorch and its ecosystem that loop over a model's layers or parameters.
-const MODEL_WALKS: [&str; 4] = ["_apply", "backward", "from_pretrained", "load_state_dict"];
+const MODEL_WALKS: [&str; 5] =
+    ["_apply", "_call_impl", "backward", "from_pretrained", "load_state_dict"];
 
 /// A place in a program's source.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -62,19 +54,10 @@ pub(crate) struct Frame {
     role: Role,
 }
 
-/// Whose code a frame is, best to blame first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Owner {
-    User,
-    Library,
-    Native,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Role {
     Plain,
-    ModuleCall,
-    ModelWalk,
+    Model,
     Autograd,
 }
 
@@ -125,6 +108,11 @@ impl Stacks {
         self.stacks.len() == EARLIER as usize + 1
     }
 
+    /// Whether any stack is known to lie within a model.
+    pub(crate) fn show_a_model(&self) -> bool {
+        self.stacks[EARLIER as usize + 1..].iter().any(|stack| stack.depth == Depth::Inner)
+    }
+
     /// Adds a stack of which only the caller is known.
     pub(crate) fn add_site(&mut self, file: &str, line: u64) -> StackId {
         let line = self.intern(file, line, "");
@@ -132,13 +120,13 @@ impl Stacks {
     }
 
     pub(crate) fn frame(&mut self, file: &str, line: u64, function: &str) -> Frame {
-        let path = format!("/{}", file.replace('\\', "/").to_lowercase());
-        let owner = owner_of(&path);
+        let path = normalise(file);
+        let owner = owner_of(&path, function);
         let role = match owner {
             Owner::Native if function.starts_with("torch::autograd::Engine::") => Role::Autograd,
-            Owner::Library if function == "_call_impl" => Role::ModuleCall,
-            Owner::Library if MODEL_WALKS.contains(&function) => Role::ModelWalk,
-            Owner::Library if path.contains("/torch/optim/") => Role::ModelWalk,
+            Owner::Library | Owner::User if function == "forward" => Role::Model,
+            Owner::Library if MODEL_WALKS.contains(&function) => Role::Model,
+            Owner::Library if path.contains("/torch/optim/") => Role::Model,
             _ => Role::Plain,
         };
         let line = if owner == Owner::Native { UNKNOWN } else { self.intern(file, line, function) };
@@ -147,15 +135,15 @@ impl Stacks {
 
     /// Adds a stack, given innermost frame first.
     pub(crate) fn add(&mut self, frames: &[Frame]) -> StackId {
-        let count = |role| frames.iter().filter(|frame| frame.role == role).count();
         let line = match frames.iter().min_by_key(|frame| frame.owner) {
             Some(frame) if frame.owner != Owner::Native => frame.line,
             // The backward pass runs on a thread that has no Python frames.
-            _ if count(Role::Autograd) > 0 => self.intern("", 0, "backward pass"),
+            _ if frames.iter().any(|frame| frame.role == Role::Autograd) => {
+                self.intern("", 0, "backward pass")
+            }
             _ => return UNKNOWN,
         };
-        let is_inner =
-            count(Role::ModelWalk) + count(Role::Autograd) > 0 || count(Role::ModuleCall) > 1;
+        let is_inner = frames.iter().any(|frame| frame.role != Role::Plain);
         let depth = if is_inner { Depth::Inner } else { Depth::Step };
         self.push(Stack { line, depth })
     }
@@ -169,32 +157,4 @@ impl Stacks {
         let line = SourceLine { file: file.into(), line, function: function.into() };
         self.lines.insert_full(line).0 as LineId
     }
-}
-
-/// `path` is in lower case, with forward slashes and a leading one.
-fn owner_of(path: &str) -> Owner {
-    let is_generated = ["/<frozen ", "/<eval_with_key>"].iter().any(|tag| path.starts_with(tag));
-    if matches!(path, "/" | "/??" | "/<unknown>")
-        || NATIVE_SUFFIXES.iter().any(|suffix| path.ends_with(suffix))
-        || path.contains(".so.")
-    {
-        Owner::Native
-    } else if is_generated
-        || LIBRARY_FOLDERS.iter().any(|folder| path.contains(folder))
-        || is_windows_standard_library(path)
-    {
-        Owner::Library
-    } else {
-        Owner::User
-    }
-}
-
-/// On Windows it lies in a plain `Lib`, which only the folder above tells from a user's own.
-fn is_windows_standard_library(path: &str) -> bool {
-    let Some((home, _)) = path.rsplit_once("/lib/") else { return false };
-    let (parent, name) = home.rsplit_once('/').unwrap_or_default();
-    let is_python = ["python3", "cpython-", "anaconda", "miniconda", "miniforge"]
-        .iter()
-        .any(|prefix| name.starts_with(prefix));
-    is_python || parent.ends_with("/envs")
 }

@@ -14,6 +14,11 @@ pub(crate) type BlockId = u32;
 /// A stream, numbered from 0 in order of appearance.
 pub(crate) type StreamIndex = u16;
 
+/// One of PyTorch's pools. Those of graphs and `MemPool`s are private: they serve nobody else.
+pub(crate) type PoolIndex = u16;
+/// The pool that serves everyone.
+pub(crate) const SHARED: PoolIndex = 0;
+
 /// What a program did with one device's memory.
 #[derive(Clone, Debug)]
 pub struct Trace {
@@ -22,6 +27,8 @@ pub struct Trace {
     pub(crate) events: Vec<Event>,
     /// How many leading events only restore what was there when recording began.
     pub(crate) prologue: usize,
+    /// Whether the file shows that earlier events were recorded and then dropped.
+    pub(crate) is_truncated: bool,
     pub(crate) blocks: Vec<Block>,
     pub(crate) failures: Vec<Failure>,
     /// The ranges that `Reserve` and `Unreserve` name.
@@ -67,6 +74,7 @@ pub(crate) struct Block {
     pub(crate) address: u64,
     pub(crate) bytes: u64,
     pub(crate) stream: StreamIndex,
+    pub(crate) pool: PoolIndex,
     pub(crate) stack: StackId,
 }
 
@@ -81,6 +89,7 @@ pub(crate) struct Range {
     pub(crate) address: u64,
     pub(crate) bytes: u64,
     pub(crate) stream: StreamIndex,
+    pub(crate) pool: PoolIndex,
 }
 
 impl Range {
@@ -93,6 +102,7 @@ impl Range {
 pub(crate) struct Failure {
     pub(crate) bytes: u64,
     pub(crate) stream: StreamIndex,
+    pub(crate) pool: PoolIndex,
     pub(crate) stack: StackId,
     /// What more the allocator could have taken from the device.
     pub(crate) device_free: u64,
@@ -115,6 +125,7 @@ impl Trace {
             origin,
             events: Vec::new(),
             prologue: 0,
+            is_truncated: false,
             blocks: Vec::new(),
             failures: Vec::new(),
             ranges: Vec::new(),

@@ -82,6 +82,23 @@ fn another_streams_cache_is_named() {
 }
 
 #[test]
+fn a_private_pools_idle_memory_serves_only_that_pool() {
+    for is_older in [false, true] {
+        let mut torch = Torch::default();
+        torch.pool = [0, 1];
+        let segment = torch.reserve(13 * GIB);
+        torch.place(segment, GIB, at(10));
+        torch.events.retain(|_| !is_older);
+        torch.oom(2 * GIB, 0, at(20));
+        torch.oom(12 * GIB, 0, at(20));
+        torch.events.last_mut().unwrap()["pool_id"] = [0, 1].into();
+        let explanation = torch.explain();
+        assert_eq!(causes(&explanation), [Cause::PrivatePool, Cause::Fragmented]);
+        assert_says(words(&explanation), "12.0 GiB idle, but in other pools");
+    }
+}
+
+#[test]
 fn a_free_that_waits_for_another_stream_is_not_live() {
     let mut torch = Torch::default();
     let block = torch.alloc(4 * GIB, at(10));

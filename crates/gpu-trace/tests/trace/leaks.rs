@@ -2,7 +2,7 @@ use std::collections::VecDeque;
 
 use serde_json::json;
 
-use crate::torch::{Torch, at, in_layer};
+use crate::torch::{Torch, at, frame, in_layer};
 use crate::{GIB, MIB, assert_says, words};
 
 /// Trains on inputs of random length, with state that the first step makes. `extra` runs in each.
@@ -149,6 +149,24 @@ fn the_layers_of_one_forward_pass_are_not_steps() {
 }
 
 #[test]
+fn growth_that_was_freed_is_a_leak_only_if_the_steps_lie_outside_a_model() {
+    for function in ["forward", "run_layer"] {
+        let (mut torch, mut kept) = (Torch::default(), Vec::new());
+        for _ in 0..12 {
+            let scratch = torch.alloc(MIB, json!([frame("mlp.py", 3, function)]));
+            kept.push(torch.alloc(5 * MIB, json!([frame("mlp.py", 4, function)])));
+            torch.free(scratch);
+        }
+        kept.drain(..).for_each(|block| torch.free(block));
+        assert_eq!(leaks(&torch), [], "{function}");
+    }
+    let mut kept = Vec::new();
+    let mut torch = train(0, 10, |torch, _| kept.push(torch.alloc(8 * MIB, at(9))));
+    kept.drain(..).for_each(|block| torch.free(block));
+    assert_eq!(leaks(&torch), [(9, 8 * MIB)]);
+}
+
+#[test]
 fn without_stacks_layers_are_named_as_a_possible_cause() {
     let mut torch = Torch::default();
     forward(&mut torch, 48, GIB);
@@ -156,6 +174,7 @@ fn without_stacks_layers_are_named_as_a_possible_cause() {
     torch.forget_stacks();
     let answer = words(&torch.explain());
     assert_says(&answer, "may be the layers of one pass");
+    assert!(!answer.contains("leak"), "{answer}");
     assert_says(&answer, "Cure: Use a smaller batch");
 }
 

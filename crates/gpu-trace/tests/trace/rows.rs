@@ -26,12 +26,16 @@ fn a_trace_reads_the_same_however_it_was_saved() {
         CLEAN.replace(',', "\t"),
         CLEAN.replace(',', " , ").to_uppercase(),
         CLEAN.replace(",1000,", ",1000.0,"),
+        CLEAN.replace(",1000,", ",1e+03,"),
+        CLEAN.replace('\n', "\r"),
         CLEAN.trim_end().to_owned(),
+        CLEAN.replace(",a,", ",\"w[64, \"\"x\"\"\n# 128]\","),
         quoted.collect(),
         reordered.map(|(op, rest)| format!("{rest},extra,{op}\n")).collect(),
     ];
     let members = [gzip(&CLEAN[..40]), gzip(&CLEAN[40..])].concat();
-    for file in texts.map(String::into_bytes).into_iter().chain([gzip(CLEAN), members]) {
+    let utf16 = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for file in texts.map(String::into_bytes).into_iter().chain([gzip(CLEAN), members, utf16]) {
         let replay = Replay::new(&trace(&file));
         let figures = (replay.ops(), replay.allocs(), replay.streams(), replay.peak_live());
         assert_eq!(figures, (7, 3, 2, 1024), "{}", String::from_utf8_lossy(&file));
@@ -46,23 +50,27 @@ fn a_malformed_row_gets_its_line_and_cause() {
         ("free,c,,", "id \"c\" is not live"),
         ("use,b,,", "missing stream"),
         ("alloc,,1,0", "missing id"),
+        ("alloc,c,3.000,0", "expected a whole number of bytes"),
         ("alloc,c,1.5,0", "expected a whole number of bytes"),
         ("alloc,c,17592186044417,0", "expected a whole number of bytes up to 2^44"),
         ("alloc,c,1", "expected 4 fields, found 3"),
+        ("alloc,\"c,1,0", "a quote is never closed"),
         ("grow,b,1,0", "unknown op \"grow\""),
         (&long, "the line is longer than 64 KiB"),
     ] {
         assert_refused(format!("{CLEAN}{row}\n"), &format!("line 11: {cause}"));
+        assert_refused(format!("{CLEAN}{row}").replace('\n', "\r\n"), "line 11: ");
     }
 }
 
 #[test]
 fn a_file_that_is_no_trace_is_named() {
     assert_refused("alloc,a,1,0\n", "line 1: expected the header");
-    assert_refused(CLEAN.replace('\n', "\r"), "lines end in CR alone");
     assert_refused("op,id,bytes,stream\n", "no allocations");
     assert_refused("# gpu-headroom trace 2\n", "in format \"2\", and this version reads format 1");
-    assert_refused("{\"segments\": []}", "JSON");
+    assert_refused("\n{\"traceEvents\": []}", "JSON");
+    assert_refused("[rank0]: CUDA out of memory\n", "use `gpu-headroom classify`");
+    assert_refused("<!DOCTYPE html>", "a web page with no memory snapshot");
     assert_refused(&gzip(CLEAN)[..40], "truncated");
     assert_refused(format!("{CLEAN}alloc,c,17592186044416,0\n"), "more than 16 TiB");
 }
@@ -82,4 +90,17 @@ fn unknown_notes_are_skipped_and_rewritten_ones_refused() {
     assert_eq!(explain(file).lines[0].source.to_string(), "a,b.rs:9");
     assert_eq!(explain(file.replace('\n', ",\r\n")).lines, explain(file).lines);
     assert_refused(file.replace(',', ";"), "line 3: a recording's notes must keep their commas");
+}
+
+/// The pool's search grows with both, so `explain` would otherwise take quadratic time.
+#[test]
+fn unfinished_work_and_streams_are_bounded_in_an_explanation() {
+    let reserved = |blocks: u32, row: fn(u32) -> String| {
+        let rows: String = (0..blocks).map(row).collect();
+        explain(format!("op,id,bytes,stream\n{rows}")).peak_reserved_bytes
+    };
+    let never_synced = |id| format!("alloc,{id},65536,0\nuse,{id},,1\nfree,{id},,\n");
+    assert!(reserved(800, never_synced) < 600 * 65536);
+    let a_stream_each = |id| format!("alloc,{id},512,{id}\nfree,{id},,\n");
+    assert_eq!(reserved(64, a_stream_each), reserved(66, a_stream_each));
 }

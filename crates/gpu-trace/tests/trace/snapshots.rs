@@ -1,3 +1,4 @@
+use base64::prelude::{BASE64_STANDARD, Engine};
 use gpu_trace::{Explanation, Replay, Trace};
 use serde_json::{Value, json};
 
@@ -101,12 +102,60 @@ fn a_block_is_charged_to_the_innermost_line_of_the_users_own() {
     assert_eq!(charged(&[&native, &library, &inner, &outer]), "model.py:3 in forward");
     assert_says(charged(&[&native, &library]), "functional.py:2 in einsum");
     assert_eq!(charged(&[&native, &engine]), "(backward pass)");
+    for file in ["thread48.o", "../x86_64/clone3.S", "/usr/include/c++/9/thread", "python3.11"] {
+        assert_eq!(charged(&[&engine, &frame(file, 81, "start")]), "(backward pass)");
+    }
+    for file in ["/work/torch/train.py", "/opt/bin/train", "<ipython-input-3>"] {
+        assert_eq!(charged(&[&library, &frame(file, 1, "f")]), format!("{file}:1 in f"));
+    }
     assert_eq!(charged(&[]), "(no stack recorded)");
     for home in [r"C:\Programs\Python311", r"D:\miniconda3", r"D:\miniconda3\envs\vision"] {
         let standard = frame(&format!(r"{home}\Lib\copy.py"), 5, "deepcopy");
         assert_eq!(charged(&[&standard, &outer]), "train.py:4 in main");
     }
     assert_eq!(charged(&[&frame("job/lib/net.py", 6, "f"), &outer]), "job/lib/net.py:6 in f");
+}
+
+#[test]
+fn a_history_that_dropped_events_does_not_vouch_for_the_run() {
+    let mut torch = Torch::default();
+    torch.alloc(GIB, at(1));
+    torch.oom(GIB, 0, at(2));
+    torch.alloc(MIB, at(3));
+    assert!(!torch.explain().is_truncated);
+    torch.events.drain(..torch.events.len() - 1);
+    let answer = words(&torch.explain());
+    assert_says(&answer, "only its latest 1 event. To keep them all, pass a larger max_entries");
+    assert!(!answer.contains("No request failed") && !answer.contains("completes"), "{answer}");
+}
+
+#[test]
+fn the_page_of_torchs_viewer_reads_as_its_snapshot() {
+    let mut torch = Torch::default();
+    torch.alloc(GIB, at(1));
+    let files =
+        format!(r#"[{{"name": "a", "base64": "{}"}}]"#, BASE64_STANDARD.encode(torch.dump()));
+    let page = format!("\n<!DOCTYPE html>\n<script type=\"module\">const local_files = {files}");
+    assert_eq!(explain(page).lines, torch.explain().lines);
+}
+
+#[test]
+fn the_page_names_no_user() {
+    let mut torch = Torch::default();
+    for file in [
+        "/home/ada/a.py",
+        r"C:\Users\ada\b.py",
+        "/scratch/g7/ada/job/c.py",
+        "../ada/d.py",
+        "/tmp/torchinductor_ada/x/e.py",
+        "/home/ada/env/site-packages/pkg/f.py",
+    ] {
+        torch.alloc(MIB, json!([frame(file, 1, "main")]));
+        torch.oom(GIB, 0, json!([frame(file, 1, "main")]));
+    }
+    let page = torch.explain().to_html("").unwrap();
+    assert!(!page.contains("ada/") && !page.contains("ada\\"));
+    [">a.py:1", ">b.py:1", ">pkg/f.py:1"].iter().for_each(|name| assert_says(&page, name));
 }
 
 #[test]

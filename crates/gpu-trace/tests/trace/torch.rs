@@ -54,6 +54,8 @@ pub(crate) struct Torch {
     pub(crate) events: Vec<Value>,
     /// The stream that is current.
     pub(crate) stream: u64,
+    /// The pool that new segments belong to.
+    pub(crate) pool: [u64; 2],
     segments: BTreeMap<u64, Value>,
     blocks: BTreeMap<u64, Value>,
     made: u64,
@@ -69,7 +71,7 @@ impl Torch {
     pub(crate) fn reserve(&mut self, size: u64) -> u64 {
         self.made += 1;
         let address = self.made * 100 * GIB;
-        let segment = json!({ "address": address, "total_size": size, "stream": self.stream });
+        let segment = json!({ "address": address, "total_size": size, "stream": self.stream, "segment_pool_id": self.pool });
         self.segments.insert(address, segment);
         self.event("segment_alloc", address, &json!(size), &json!([]));
         address

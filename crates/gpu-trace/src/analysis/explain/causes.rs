@@ -1,14 +1,15 @@
 //! Why each request failed.
 //!
-//! The memory that was neither live nor free lay in one of three places. If all three together
+//! The memory that was neither live nor free lay in one of four places. If all four together
 //! would not have made up the shortfall, the job is too big. Otherwise the fullest is to blame.
 
+use foldhash::HashMap;
 use gpu_core::{Error, Result, display_size};
 use serde::Serialize;
 
 use super::layout::Layout;
 use crate::analysis::stacks::SourceLine;
-use crate::analysis::trace::{Block, Books, Event, Failure, Origin, Trace};
+use crate::analysis::trace::{Block, Books, Event, Failure, Origin, PoolIndex, StreamIndex, Trace};
 
 /// PyTorch rounds every block up to this.
 const BLOCK_ROUNDING: u64 = 512;
@@ -28,6 +29,8 @@ pub enum Cause {
     Fragmented,
     /// Enough was idle, but cached for another stream or waiting for its work.
     OtherStream,
+    /// Enough was idle, but in a pool that serves only its own graph or `MemPool`.
+    PrivatePool,
     /// Another process, or a library with an allocator of its own, held what was lacking.
     HeldOutside,
     /// The device had room, so a limit set on the process refused the request.
@@ -51,6 +54,8 @@ pub struct Diagnosis {
     pub idle_bytes: u64,
     /// Idle in the allocator, but cached for another stream or waiting for its work.
     pub other_streams_bytes: u64,
+    /// Idle in the allocator, but in other pools than the one that was asked.
+    pub other_pools_bytes: u64,
     /// Known to be held by others. In a snapshot there may be more.
     pub outside_bytes: u64,
     /// Free on the device.
@@ -63,7 +68,8 @@ pub struct Diagnosis {
 impl Diagnosis {
     /// All that the process could have held.
     pub(super) fn within_reach(&self) -> u64 {
-        let held = self.live_bytes + self.idle_bytes + self.other_streams_bytes;
+        let held =
+            self.live_bytes + self.idle_bytes + self.other_streams_bytes + self.other_pools_bytes;
         held.saturating_add(self.device_free_bytes)
     }
 
@@ -80,6 +86,7 @@ impl Diagnosis {
             live_bytes: usage.live,
             idle_bytes: usage.idle,
             other_streams_bytes: usage.other_streams,
+            other_pools_bytes: usage.other_pools,
             outside_bytes: 0,
             device_free_bytes: failure.device_free,
             largest_gap: None,
@@ -93,6 +100,7 @@ impl Diagnosis {
         let lacking = if free >= request { request } else { request - free };
         let places = [
             (if had_room { 0 } else { self.outside_bytes }, Cause::HeldOutside),
+            (self.other_pools_bytes, Cause::PrivatePool),
             (self.other_streams_bytes, Cause::OtherStream),
             (self.idle_bytes, Cause::Fragmented),
         ];
@@ -108,7 +116,8 @@ impl Diagnosis {
 pub(super) fn diagnose(trace: &Trace, peak_reserved: u64) -> Result<Vec<Diagnosis>> {
     let (mut diagnoses, mut positions) = (Vec::new(), Vec::new());
     let mut ledger = Ledger::new(trace);
-    for (position, &event) in trace.events.iter().enumerate() {
+    let last = trace.events.iter().rposition(|event| matches!(event, Event::Fail(_)));
+    for (position, &event) in trace.events[..last.map_or(0, |last| last + 1)].iter().enumerate() {
         ledger.apply(event);
         if let Event::Fail(index) = event {
             diagnoses.push(Diagnosis::new(
@@ -132,7 +141,8 @@ pub(super) fn diagnose(trace: &Trace, peak_reserved: u64) -> Result<Vec<Diagnosi
     let last_fragmented = diagnoses.iter().rposition(|found| found.cause == Cause::Fragmented);
     if let (Some(index), Origin::Snapshot { .. }) = (last_fragmented, trace.origin) {
         let layout = Layout::after(trace, positions[index]);
-        let own = layout.gaps().filter(|gap| gap.stream == trace.failures[index].stream);
+        let Failure { stream, pool, .. } = trace.failures[index];
+        let own = layout.gaps().filter(|gap| (gap.stream, gap.pool) == (stream, pool));
         diagnoses[index].largest_gap = own.map(|gap| gap.bytes).max();
     }
     Ok(diagnoses)
@@ -156,6 +166,7 @@ struct Usage {
     live: u64,
     idle: u64,
     other_streams: u64,
+    other_pools: u64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -168,7 +179,8 @@ struct Account {
 /// PyTorch's books, kept from its events.
 struct Ledger<'a> {
     trace: &'a Trace,
-    streams: Vec<Account>,
+    /// For each pool, and for each stream within it.
+    accounts: HashMap<(PoolIndex, Option<StreamIndex>), Account>,
     all: Account,
     is_retired: Vec<bool>,
     retired: u64,
@@ -176,16 +188,27 @@ struct Ledger<'a> {
 
 impl<'a> Ledger<'a> {
     fn new(trace: &'a Trace) -> Self {
-        let streams = vec![Account::default(); trace.streams.max(1)];
         let is_retired = vec![false; trace.blocks.len()];
-        Self { trace, streams, all: Account::default(), is_retired, retired: 0 }
+        Self {
+            trace,
+            accounts: HashMap::default(),
+            all: Account::default(),
+            is_retired,
+            retired: 0,
+        }
     }
 
     fn apply(&mut self, event: Event) {
         let rounded = |block: &Block| block.bytes.next_multiple_of(BLOCK_ROUNDING) as i64;
-        let block = |id| (self.trace.block(id).stream, rounded(self.trace.block(id)));
-        let range = |index| (self.trace.range(index).stream, self.trace.range(index).bytes as i64);
-        let ((stream, bytes), reserved, occupied) = match event {
+        let block = |id| {
+            let block = self.trace.block(id);
+            (block.pool, block.stream, rounded(block))
+        };
+        let range = |index| {
+            let range = self.trace.range(index);
+            (range.pool, range.stream, range.bytes as i64)
+        };
+        let ((pool, stream, bytes), reserved, occupied) = match event {
             Event::Alloc(id) => (block(id), 0, 1),
             Event::Free(id) => (block(id), 0, -1),
             Event::Retire(id) => (block(id), 0, 0),
@@ -193,10 +216,13 @@ impl<'a> Ledger<'a> {
             Event::Unreserve(index) => (range(index), -1, 0),
             _ => return,
         };
-        for account in [&mut self.streams[usize::from(stream)], &mut self.all] {
+        let book = |account: &mut Account| {
             account.reserved = account.reserved.saturating_add_signed(reserved * bytes);
             account.occupied = account.occupied.saturating_add_signed(occupied * bytes);
-        }
+        };
+        book(&mut self.all);
+        book(self.accounts.entry((pool, None)).or_default());
+        book(self.accounts.entry((pool, Some(stream))).or_default());
         match event {
             Event::Retire(id) if !self.is_retired[id as usize] => {
                 self.is_retired[id as usize] = true;
@@ -210,14 +236,18 @@ impl<'a> Ledger<'a> {
     fn usage(&self, failure: u32) -> Usage {
         let failure = &self.trace.failures[failure as usize];
         if let Some(Books { live, cached, pending, .. }) = failure.books {
-            return Usage { live, idle: cached, other_streams: pending };
+            return Usage { live, idle: cached, other_streams: pending, other_pools: 0 };
         }
-        let idle = |account: Account| account.reserved.saturating_sub(account.occupied);
-        let (own, all) = (idle(self.streams[usize::from(failure.stream)]), idle(self.all));
+        let idle = |account: &Account| account.reserved.saturating_sub(account.occupied);
+        let idle_in = |stream| self.accounts.get(&(failure.pool, stream)).map_or(0, idle);
+        let all = idle(&self.all);
+        let pool = idle_in(None).min(all);
+        let own = idle_in(Some(failure.stream)).min(pool);
         Usage {
             live: self.all.occupied - self.retired,
-            idle: own.min(all),
-            other_streams: all.saturating_sub(own) + self.retired,
+            idle: own,
+            other_streams: pool - own + self.retired,
+            other_pools: all - pool,
         }
     }
 }

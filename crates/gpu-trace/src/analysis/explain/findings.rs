@@ -22,6 +22,7 @@ impl Cause {
             Self::TooBig => "the job is too big",
             Self::Fragmented => "memory is fragmented",
             Self::OtherStream => "it sat in another stream's cache",
+            Self::PrivatePool => "it sat in a private pool",
             Self::HeldOutside => "someone outside held it",
             Self::Capped => "the process is capped",
         }
@@ -58,6 +59,9 @@ impl Explanation {
 
     /// What stands in place of the findings when there are none.
     pub(super) fn all_clear(&self) -> String {
+        if self.is_truncated {
+            return "The history is cut short, so it cannot show that no request failed.".into();
+        }
         if self.has_steps {
             return "No request failed, and nothing piles up from step to step.".into();
         }
@@ -73,6 +77,7 @@ impl Explanation {
     pub(super) fn smallest_device_in_words(&self) -> String {
         let extent = match (self.has_history, self.ooms.is_empty()) {
             (false, _) => "holds these blocks",
+            (true, true) if self.is_truncated => "serves the events that were kept",
             (true, true) => "completes this run",
             (true, false) => "gets this far with no failure",
         };
@@ -105,6 +110,10 @@ impl Explanation {
                  graphs first."
             }
             (Cause::OtherStream, _) => "Synchronize the streams that used the freed buffers first.",
+            (Cause::PrivatePool, _) => {
+                "Delete the graphs and MemPools that are done with and call empty_cache(), let \
+                 graphs share one pool, or make the MemPool with use_on_oom=True."
+            }
             (Cause::HeldOutside, _) => {
                 "Look for other processes (nvidia-smi, amd-smi, npu-smi), and for libraries in \
                  this one that allocate for themselves."
@@ -122,7 +131,9 @@ impl Explanation {
                  its size with --capacity.",
                 size(reach)
             ),
-            Cause::Fragmented | Cause::OtherStream | Cause::HeldOutside if is_tight => {
+            Cause::Fragmented | Cause::OtherStream | Cause::PrivatePool | Cause::HeldOutside
+                if is_tight =>
+            {
                 format!("{cure} That leaves under 5% to spare, so a smaller batch is safer.")
             }
             _ => cure.into(),
@@ -156,6 +167,11 @@ fn evidence(failure: &Diagnosis) -> String {
                  streams or waiting for their work.",
             size(failure.other_streams_bytes)
         ),
+        Cause::PrivatePool => format!(
+            "The device had {free} free. The allocator had {} idle, but in other pools: that of a \
+             graph or a MemPool serves nobody else.",
+            size(failure.other_pools_bytes)
+        ),
         Cause::HeldOutside => format!(
             "Only {live} was live and the device had {free} free, since at least {} was held \
                  outside the allocator.",
@@ -180,8 +196,9 @@ fn leak_finding(leaks: &[Leak], has_stacks: bool) -> Option<Finding> {
     if !has_stacks {
         evidence.push("With no call stacks, these steps may be the layers of one pass.".into());
     }
+    let lead = if has_stacks { "Looks like a leak: live" } else { "Live" };
     Some(Finding {
-        title: format!("Looks like a leak: live memory grows by {per_step} a step"),
+        title: format!("{lead} memory grows by {per_step} a step"),
         evidence,
         cure: "Find what keeps these blocks after their step, such as a list of results, a \
                running loss that holds its graph, or a cache with no limit."

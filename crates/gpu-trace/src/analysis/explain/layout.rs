@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::timeline::Totals;
+use crate::analysis::ranges::{cut, put};
 use crate::analysis::stacks::LineId;
-use crate::analysis::trace::{Block, Event, Origin, Range, StreamIndex, Trace};
+use crate::analysis::trace::{Block, Event, Origin, PoolIndex, Range, StreamIndex, Trace};
 
 /// A block, or a gap.
 #[derive(Clone, Copy, Debug)]
@@ -13,6 +14,7 @@ pub(super) struct Piece {
     /// `None` in a gap.
     pub(super) line: Option<LineId>,
     pub(super) stream: StreamIndex,
+    pub(super) pool: PoolIndex,
     pub(super) starts_segment: bool,
 }
 
@@ -36,8 +38,9 @@ impl Layout {
             let mut next = segment.address;
             let mut extend_to = |end: u64, line| {
                 if end > next {
-                    let (stream, starts_segment) = (segment.stream, next == segment.address);
-                    pieces.push(Piece { bytes: end - next, line, stream, starts_segment });
+                    let (Range { stream, pool, .. }, starts_segment) =
+                        (segment, next == segment.address);
+                    pieces.push(Piece { bytes: end - next, line, stream, pool, starts_segment });
                     next = end;
                 }
             };
@@ -72,33 +75,15 @@ fn rewind_segments(trace: &Trace, events: usize, expandable: bool) -> Vec<Range>
     }
     let mut segments: Vec<_> = segments.into_values().collect();
     segments.dedup_by(|next, last| {
-        let is_mapped_on = expandable && last.end() == next.address && last.stream == next.stream;
+        let is_mapped_on = expandable
+            && last.end() == next.address
+            && (last.stream, last.pool) == (next.stream, next.pool);
         if is_mapped_on {
             last.bytes = next.end() - last.address;
         }
         is_mapped_on
     });
     segments
-}
-
-fn put(segments: &mut BTreeMap<u64, Range>, range: Range) {
-    cut(segments, &range);
-    if range.end() > range.address {
-        segments.insert(range.address, range);
-    }
-}
-
-fn cut(segments: &mut BTreeMap<u64, Range>, range: &Range) {
-    while let Some((_, &old)) = segments.range(..range.end()).next_back()
-        && old.end() > range.address
-    {
-        segments.remove(&old.address);
-        for (address, end) in [(old.address, range.address), (range.end(), old.end())] {
-            if address < end {
-                segments.insert(address, Range { address, bytes: end - address, ..old });
-            }
-        }
-    }
 }
 
 /// Our pool does not record its segments. Neighbours are taken to share one if the pool's idle
@@ -118,6 +103,7 @@ fn runs_of(blocks: &[&Block], trace: &Trace, events: usize) -> Vec<Range> {
                 address: block.address,
                 bytes: block.bytes,
                 stream: block.stream,
+                pool: block.pool,
             }),
         }
     }

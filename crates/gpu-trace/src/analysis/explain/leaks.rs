@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::steps;
 use crate::analysis::stacks::{LineId, SourceLine};
-use crate::analysis::trace::{Event, Trace};
+use crate::analysis::trace::{Event, Origin, Trace};
 
 /// Growth below both this and a hundredth of the peak is harmless, as a list of losses is.
 const NOTABLE_BYTES: u64 = 1 << 20;
@@ -42,6 +42,13 @@ pub(super) fn find(trace: &Trace, peak_live: u64) -> Option<Vec<Leak>> {
     }
 }
 
+/// What each line holds after `events`.
+fn held_after(trace: &Trace, events: usize) -> HashMap<LineId, u64> {
+    let mut held = HashMap::default();
+    trace.live_after(events).for_each(|b| *held.entry(trace.line_of(b)).or_default() += b.bytes);
+    held
+}
+
 fn find_in(trace: &Trace, events: &[Event], notable: u64) -> Option<Vec<Leak>> {
     let starts = steps::find(trace, events);
     // Each size is also watched apart, since the rest of a line's blocks may drown it out.
@@ -59,6 +66,10 @@ fn find_in(trace: &Trace, events: &[Event], notable: u64) -> Option<Vec<Leak>> {
         }
     }
 
+    // Growth that was all freed again may have been one pass through layers, unless the steps are
+    // seen to lie outside a model. A recording ends when the program has dropped everything.
+    let are_steps_sure = trace.origin == Origin::Recording || trace.stacks.show_a_model();
+    let held = (!are_steps_sure).then(|| held_after(trace, events.len()));
     let leak = |((line, size), watch): ((LineId, Option<u64>), Watch)| {
         // One size among many rises for a while by chance, so it must never fall.
         if size.is_some() && watch.has_fallen {
@@ -69,7 +80,13 @@ fn find_in(trace: &Trace, events: &[Event], notable: u64) -> Option<Vec<Leak>> {
         // Blocks that are replaced by larger ones are a growing cache or ever longer inputs,
         // which are worth a word only if memory did run out.
         let is_suspect = climb.piles_up() || !trace.failures.is_empty();
-        (bytes >= notable && is_suspect).then_some((line, size.is_some(), Reverse(bytes), steps))
+        let is_kept = |held: &HashMap<_, _>| held.get(&line).is_some_and(|&left| left >= bytes / 2);
+        (bytes >= notable && is_suspect && held.as_ref().is_none_or(is_kept)).then_some((
+            line,
+            size.is_some(),
+            Reverse(bytes),
+            steps,
+        ))
     };
     let mut found: Vec<_> = watches.into_iter().filter_map(leak).collect();
     found.sort_unstable();

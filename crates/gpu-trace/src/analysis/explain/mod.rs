@@ -19,6 +19,7 @@ pub use self::leaks::Leak;
 pub use self::lines::LineUse;
 use self::timeline::Timeline;
 use crate::analysis::input::HOW_TO_RECORD;
+use crate::analysis::paths::without_place;
 use crate::analysis::replay::Replay;
 use crate::analysis::trace::{Origin, Trace};
 
@@ -42,6 +43,8 @@ pub struct Explanation {
     pub device: usize,
     /// Whether the file has events, and not only the state at its end.
     pub has_history: bool,
+    /// Whether those are only the latest events, so that a failure may have been dropped.
+    pub is_truncated: bool,
     /// Whether the events show a loop of enough steps to look for leaks in.
     pub has_steps: bool,
     /// How many streams were used.
@@ -105,6 +108,7 @@ impl Explanation {
         Ok(Self {
             device: trace.device,
             has_history: trace.has_history(),
+            is_truncated: trace.has_history() && trace.is_truncated,
             streams: trace.streams,
             peak_live_bytes: timeline.peak.live,
             peak_reserved_bytes: timeline.peak.reserved,
@@ -127,9 +131,17 @@ impl Explanation {
         })
     }
 
-    /// One page that needs no other file and no network, headed by `title`.
+    /// One page that needs no other file and no network, headed by `title`. It is meant to be
+    /// shared, so it names source files without the folders that they lay in.
     pub fn to_html(&self, title: &str) -> Result<String> {
-        page::render(self, title)
+        let mut shared = self.clone();
+        let lines = shared.lines.iter_mut().map(|line| &mut line.source);
+        let leaks = shared.leaks.iter_mut().map(|leak| &mut leak.source);
+        let failures = shared.diagnoses.iter_mut().map(|diagnosis| &mut diagnosis.source);
+        for source in lines.chain(leaks).chain(failures) {
+            source.file = without_place(&source.file).to_owned();
+        }
+        page::render(&shared, title)
     }
 
     /// In percent.
@@ -143,6 +155,14 @@ fn note(trace: &Trace) -> Option<String> {
         Origin::Snapshot { .. } if !trace.has_history() => Some(format!(
             "The snapshot has no history, so it shows one moment, and no failure or leak can be \
              seen. To record one, {HOW_TO_RECORD}."
+        )),
+        Origin::Snapshot { .. } if trace.is_truncated => Some(format!(
+            "The history holds only its latest {}. To keep them all, pass a larger max_entries to \
+             _record_memory_history(), and not True, which keeps one.",
+            match trace.events.len() - trace.prologue {
+                1 => "1 event".into(),
+                count => format!("{count} events"),
+            }
         )),
         Origin::Snapshot { .. } if trace.stacks.is_empty() => Some(
             "The snapshot has no call stacks. To see source lines, leave the arguments of \

@@ -11,7 +11,7 @@ use gpu_headroom_sim::Call;
 use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
-use self::player::{Player, Script};
+use self::player::{Op, Player, Purpose, Script};
 use crate::analysis::trace::{Event, MOST_BYTES, Trace};
 
 /// Capacities are searched in steps of the smallest page that devices have.
@@ -113,7 +113,7 @@ impl Replay {
 
     /// Prepares `trace`. Requests that failed in it are left out.
     pub fn new(trace: &Trace) -> Self {
-        Self::of(Script::new(trace, false))
+        Self::of(Script::new(trace, Purpose::Measure))
     }
 
     fn of(script: Script) -> Self {
@@ -230,7 +230,7 @@ impl Replay {
     /// The smallest device on which `trace` completes with its failed requests granted, or `None`
     /// if that is over 16 TiB. For a long trace it is the first of a few sizes that is enough.
     pub(crate) fn smallest_device(trace: &Trace) -> Result<Option<u64>> {
-        let replay = Self::of(Script::new(trace, true));
+        let replay = Self::of(Script::new(trace, Purpose::Estimate));
         if replay.ops() <= MOST_ROWS_FOR_FULL_SEARCH {
             return match replay.at(Self::UNLIMITED)?.oom {
                 true => Ok(None),
@@ -249,13 +249,14 @@ impl Replay {
 
     /// Gives a trace of bare rows the addresses and reserved totals that it has in our pool.
     pub(crate) fn place(rows: &Trace) -> Result<Trace> {
-        let replay = Self::new(rows);
+        let replay = Self::of(Script::new(rows, Purpose::Estimate));
         replay.unlimited()?;
         let mut player = replay.player(Self::UNLIMITED)?;
         let (mut placed, mut reserved) = (Trace { events: Vec::new(), ..rows.clone() }, 0);
-        // Each bare row is one op.
-        for (&event, &op) in rows.events.iter().zip(&replay.script.ops) {
-            if let (Some(address), Event::Alloc(id)) = (player.place(op)?, event) {
+        let ops_by_row = replay.script.ops.chunk_by(|_, next| matches!(next, Op::CatchUp { .. }));
+        for (&event, ops) in rows.events.iter().zip(ops_by_row) {
+            let address = ops.iter().try_fold(None, |_, &op| player.place(op))?;
+            if let (Some(address), Event::Alloc(id)) = (address, event) {
                 placed.blocks[id as usize].address = address;
                 let before = std::mem::replace(&mut reserved, player.context.stats().reserved);
                 placed.push_reserved(before, reserved);

@@ -9,14 +9,42 @@ use gpu_pool::Pool;
 
 use crate::analysis::trace::{Event, MOST_BYTES, StreamIndex, Trace};
 
+/// The pool's search grows with the streams and with their unfinished work. These bound both for
+/// an estimate. No real device runs more queues side by side, or falls further behind.
+const MOST_STREAMS: usize = 64;
+const MOST_UNFINISHED_USES: u32 = 512;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Plays exactly what the program did.
+    Measure,
+    /// Makes each failed request too and frees it at once, and takes linear time to play.
+    Estimate,
+}
+
 /// One step. Blocks are named by slots that are reused, so that a replay's own memory stays small.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Op {
-    Alloc { slot: u32, stream: StreamIndex, bytes: u64 },
-    Use { slot: u32, stream: StreamIndex },
-    Free { slot: u32 },
-    Sync { stream: StreamIndex },
+    Alloc {
+        slot: u32,
+        stream: StreamIndex,
+        bytes: u64,
+    },
+    Use {
+        slot: u32,
+        stream: StreamIndex,
+    },
+    Free {
+        slot: u32,
+    },
+    Sync {
+        stream: StreamIndex,
+    },
     SyncAll,
+    /// A `Sync` that the trace does not have.
+    CatchUp {
+        stream: StreamIndex,
+    },
 }
 
 /// A trace with only what the program itself did.
@@ -30,24 +58,27 @@ pub(crate) struct Script {
 }
 
 impl Script {
-    /// With `failures`, each request that failed is made too, and freed at once.
-    pub(crate) fn new(trace: &Trace, failures: bool) -> Self {
-        let mut script = Self { streams: trace.streams, ..Self::default() };
+    pub(crate) fn new(trace: &Trace, purpose: Purpose) -> Self {
+        let is_estimate = purpose == Purpose::Estimate;
+        let streams = if is_estimate { trace.streams.min(MOST_STREAMS) } else { trace.streams };
+        let queue = |stream: StreamIndex| (usize::from(stream) % streams) as StreamIndex;
+        let mut script = Self { streams, ..Self::default() };
+        let mut unfinished = vec![0; streams];
         let (mut slot_of, mut spare, mut live) = (vec![0; trace.blocks.len()], Vec::new(), 0);
         for event in &trace.events {
             let op = match *event {
                 Event::Alloc(id) => {
                     let block = trace.block(id);
                     slot_of[id as usize] =
-                        script.alloc(block.bytes, block.stream, live, spare.pop());
+                        script.alloc(block.bytes, queue(block.stream), live, spare.pop());
                     live += block.bytes;
                     continue;
                 }
-                Event::Fail(index) if failures => {
+                Event::Fail(index) if is_estimate => {
                     let failure = &trace.failures[index as usize];
                     let slot = script.alloc(
                         failure.bytes.min(MOST_BYTES + 1),
-                        failure.stream,
+                        queue(failure.stream),
                         live,
                         spare.pop(),
                     );
@@ -57,15 +88,25 @@ impl Script {
                     live -= trace.block(id).bytes;
                     Op::Free { slot: slot_of[id as usize] }
                 }
-                Event::Use(id, stream) => Op::Use { slot: slot_of[id as usize], stream },
-                Event::Sync(stream) => Op::Sync { stream },
+                Event::Use(id, stream) => {
+                    Op::Use { slot: slot_of[id as usize], stream: queue(stream) }
+                }
+                Event::Sync(stream) => Op::Sync { stream: queue(stream) },
                 Event::SyncAll => Op::SyncAll,
                 _ => continue,
             };
-            if let Op::Free { slot } = op {
-                spare.push(slot);
-            }
             script.ops.push(op);
+            match op {
+                Op::Free { slot } => spare.push(slot),
+                Op::Use { stream, .. } if is_estimate => {
+                    let uses = &mut unfinished[usize::from(stream)];
+                    *uses = (*uses + 1) % MOST_UNFINISHED_USES;
+                    script.ops.extend((*uses == 0).then_some(Op::CatchUp { stream }));
+                }
+                Op::Sync { stream } => unfinished[usize::from(stream)] = 0,
+                Op::SyncAll if is_estimate => unfinished.fill(0),
+                _ => {}
+            }
         }
         script
     }
@@ -123,7 +164,9 @@ impl<'a> Player<'a> {
             }
             Op::Free { slot } => self.buffers[slot as usize] = None,
             // The device finishes by itself, so the pool has to find that out.
-            Op::Sync { stream } => self.sim.complete(self.streams[usize::from(stream)].raw()),
+            Op::Sync { stream } | Op::CatchUp { stream } => {
+                self.sim.complete(self.streams[usize::from(stream)].raw())
+            }
             Op::SyncAll => self.sim.complete_all(),
         }
         Ok(())

@@ -4,6 +4,7 @@
 //! start in mid-run. The keys are those that `torch/csrc/cuda/memory_snapshot.cpp` writes.
 
 mod frames;
+mod pools;
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
@@ -17,7 +18,8 @@ use crate::analysis::input::HOW_TO_RECORD;
 use crate::analysis::pickle::{Pickle, Value};
 use crate::analysis::stacks::{EARLIER, UNKNOWN};
 use crate::analysis::trace::{
-    Block, BlockId, Event, Failure, MOST_BYTES, Origin, Range, StreamIndex, Trace, next_stream,
+    Block, BlockId, Event, Failure, MOST_BYTES, Origin, PoolIndex, Range, SHARED, StreamIndex,
+    Trace, next_stream,
 };
 
 /// A longer list of events is taken for real work without a look.
@@ -95,6 +97,7 @@ struct Converter<'a, 'p> {
     trace: Trace,
     stacks: &'a mut StackReader<'p>,
     streams: HashMap<i64, StreamIndex>,
+    pools: HashMap<(i64, i64), PoolIndex>,
     live: HashMap<u64, BlockId>,
     /// Blocks that were allocated before the first event.
     inherited: Vec<BlockId>,
@@ -107,6 +110,7 @@ impl<'a, 'p> Converter<'a, 'p> {
             trace,
             stacks,
             streams: HashMap::default(),
+            pools: HashMap::from_iter([((0, 0), SHARED)]),
             live: HashMap::default(),
             inherited: Vec::new(),
         }
@@ -124,6 +128,12 @@ impl<'a, 'p> Converter<'a, 'p> {
             self.segment(segment).map_err(|cause| at("segment", index, cause))?;
         }
         self.trace.streams = self.streams.len();
+        // Only a block that was allocated while recording has frames.
+        let has_frames = |&id: &BlockId| !matches!(self.trace.block(id).stack, UNKNOWN | EARLIER);
+        // With no frames to go by, one lone event is still what `_record_memory_history(True)` keeps.
+        let is_lone = parts.events().take(2).count() == 1 && !self.inherited.is_empty();
+        self.trace.is_truncated = is_lone || self.inherited.iter().any(has_frames);
+        pools::assign(&mut self.trace, &self.inherited);
         self.write_prologue();
         self.trace.checked()
     }
@@ -163,6 +173,7 @@ impl<'a, 'p> Converter<'a, 'p> {
         let failure = Failure {
             bytes: word(event, "size")?,
             stream: self.stream(event)?,
+            pool: self.pool(event, "pool_id")?,
             stack: self.stacks.of(event),
             device_free: word(event, "device_free").unwrap_or(0),
             books: None,
@@ -179,7 +190,8 @@ impl<'a, 'p> Converter<'a, 'p> {
         }
         // A free's own frames may be those of the code that freed it.
         let (bytes, stream) = (size(event, "size")?, self.stream(event)?);
-        let block = self.trace.add_block(Block { address, bytes, stream, stack: EARLIER });
+        let block =
+            self.trace.add_block(Block { address, bytes, stream, pool: SHARED, stack: EARLIER });
         self.live.insert(address, block);
         self.inherited.push(block);
         Ok(block)
@@ -187,22 +199,19 @@ impl<'a, 'p> Converter<'a, 'p> {
 
     fn block(&mut self, event: Value<'p>, address: u64, bytes: u64) -> Result<BlockId> {
         let (stream, stack) = (self.stream(event)?, self.stacks.of(event));
-        Ok(self.trace.add_block(Block { address, bytes, stream, stack }))
+        Ok(self.trace.add_block(Block { address, bytes, stream, pool: SHARED, stack }))
     }
 
     fn range(&mut self, event: Value<'p>) -> Result<u32> {
         let (address, bytes) = (word(event, "addr")?, size(event, "size")?);
-        let stream = self.stream(event)?;
-        Ok(self.trace.add_range(Range { address, bytes, stream }))
+        let (stream, pool) = (self.stream(event)?, self.pool(event, "pool_id")?);
+        Ok(self.trace.add_range(Range { address, bytes, stream, pool }))
     }
 
     fn segment(&mut self, segment: Value<'p>) -> Result<()> {
         let (mut next, stream) = (word(segment, "address")?, self.stream(segment)?);
-        self.trace.last_segments.push(Range {
-            address: next,
-            bytes: size(segment, "total_size")?,
-            stream,
-        });
+        let (bytes, pool) = (size(segment, "total_size")?, self.pool(segment, "segment_pool_id")?);
+        self.trace.last_segments.push(Range { address: next, bytes, stream, pool });
         if segment.get("is_expandable").and_then(Value::int) == Some(1) {
             self.trace.origin = Origin::Snapshot { expandable: true };
         }
@@ -228,7 +237,13 @@ impl<'a, 'p> Converter<'a, 'p> {
             let bytes =
                 requested.iter().find_map(|&(from, key)| from.get(key).map(|_| size(from, key)));
             let bytes = bytes.transpose()?.unwrap_or(rounded);
-            self.inherited.push(self.trace.add_block(Block { address, bytes, stream, stack }));
+            self.inherited.push(self.trace.add_block(Block {
+                address,
+                bytes,
+                stream,
+                pool: SHARED,
+                stack,
+            }));
         }
         Ok(())
     }
@@ -241,12 +256,21 @@ impl<'a, 'p> Converter<'a, 'p> {
         }
     }
 
+    fn pool(&mut self, holder: Value<'p>, key: &str) -> Result<PoolIndex> {
+        let mut parts = list(holder, key).map(|part| part.int().unwrap_or(0));
+        let id = (parts.next().unwrap_or(0), parts.next().unwrap_or(0));
+        let next = self.pools.len().try_into();
+        let next = next.map_err(|_| Error::invalid_input("there are more than 65,535 pools"))?;
+        Ok(*self.pools.entry(id).or_insert(next))
+    }
+
     /// Puts what was there before the first event in front of it.
     fn write_prologue(&mut self) {
         let trace = &mut self.trace;
-        let mut reserved = vec![0_i128; trace.streams];
+        let mut reserved = BTreeMap::<_, i128>::new();
         let mut count = |range: &Range, sign| {
-            reserved[usize::from(range.stream)] += sign * i128::from(range.bytes)
+            *reserved.entry((range.stream, range.pool)).or_default() +=
+                sign * i128::from(range.bytes)
         };
         trace.last_segments.iter().for_each(|segment| count(segment, 1));
         for event in &trace.events {
@@ -257,12 +281,17 @@ impl<'a, 'p> Converter<'a, 'p> {
             }
         }
         // The total stays right even if events and segments disagree on a stream.
-        let mut left = reserved.iter().sum::<i128>().clamp(0, (MOST_BYTES + 1).into()) as u64;
+        let mut left = reserved.values().sum::<i128>().clamp(0, (MOST_BYTES + 1).into()) as u64;
         let mut prologue = Vec::new();
-        for (stream, bytes) in (0..=StreamIndex::MAX).zip(reserved) {
+        for ((stream, pool), bytes) in reserved {
             let bytes = bytes.clamp(0, left.into()) as u64;
             left -= bytes;
-            prologue.push(Event::Reserve(trace.add_range(Range { address: 0, bytes, stream })));
+            prologue.push(Event::Reserve(trace.add_range(Range {
+                address: 0,
+                bytes,
+                stream,
+                pool,
+            })));
         }
         self.inherited.sort_by_key(|&block| trace.block(block).address);
         prologue.extend(self.inherited.iter().copied().map(Event::Alloc));

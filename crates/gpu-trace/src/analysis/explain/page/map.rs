@@ -8,7 +8,7 @@ use super::{COLOURS, colour, swatch};
 use crate::analysis::explain::Explanation;
 use crate::analysis::explain::findings::short;
 use crate::analysis::explain::layout::Piece;
-use crate::analysis::trace::Origin;
+use crate::analysis::trace::{Origin, SHARED};
 
 const ROWS: u64 = 8;
 /// Each cell is a few pixels wide, and shows the piece at its middle.
@@ -23,7 +23,8 @@ pub(super) fn render(explanation: &Explanation) -> Markup {
     let run = |run: &[Cell]| {
         let piece = &layout.pieces[run[0].piece];
         let rank = piece.line.and_then(|line| ranks.get(&line).copied());
-        let owner = rank.map_or("idle".into(), |rank| short(&lines[rank].source));
+        let idle = if piece.pool == SHARED { "idle" } else { "idle, in a private pool" };
+        let owner = rank.map_or(idle.into(), |rank| short(&lines[rank].source));
         let title = format!("{} on stream {}: {owner}", size(piece.bytes), piece.stream);
         let class = rank.map_or("idle".into(), colour);
         html! { i.(class).edge[run[0].starts_segment] style={ "flex:" (run.len()) } title=(title) {} }

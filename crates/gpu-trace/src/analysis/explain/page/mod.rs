@@ -59,7 +59,10 @@ fn summary(explanation: &Explanation) -> Markup {
         dl.figures {
             div { dt { "Peak live" } dd { (size(explanation.peak_live_bytes)) } }
             div { dt { "Peak reserved" } dd { (size(explanation.peak_reserved_bytes)) } }
-            div { dt { "Failed requests" } dd { (explanation.ooms.len()) } }
+            div { dt { "Failed requests" } dd {
+                    @if explanation.is_truncated { "at least " }
+                    (explanation.ooms.len())
+                } }
             div {
                 dt { "Lines that leak" }
                 dd { @if explanation.has_steps { (explanation.leaks.len()) } @else { "unknown" } }
@@ -120,12 +123,23 @@ fn failures(diagnoses: &[Diagnosis]) -> Markup {
             (bytes_cell(failure.live_bytes))
             (bytes_cell(failure.idle_bytes))
             (bytes_cell(failure.other_streams_bytes))
+            (bytes_cell(failure.other_pools_bytes))
             (bytes_cell(failure.outside_bytes))
             (bytes_cell(failure.device_free_bytes))
         }
     };
-    let headings =
-        ["#", "Line", "Cause", "Asked for", "Live", "Idle", "Other streams", "Outside", "Free"];
+    let headings = [
+        "#",
+        "Line",
+        "Cause",
+        "Asked for",
+        "Live",
+        "Idle",
+        "Other streams",
+        "Other pools",
+        "Outside",
+        "Free",
+    ];
     table("failures", &headings, diagnoses.iter().enumerate().map(row), MOST_FAILURES)
 }
 
