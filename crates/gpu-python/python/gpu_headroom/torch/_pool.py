@@ -1,6 +1,7 @@
 """`use_pool`."""
 
 import ctypes
+from typing import NoReturn
 
 import torch
 
@@ -12,7 +13,9 @@ _TOO_LATE = (
     "memory by now"
 )
 
-_settings: tuple[int | None, int, bool] | None = None
+_NO_BUDGET = 2**64 - 1  # HEADROOM_DEFAULT
+
+_settings: tuple[int, int, bool] | None = None
 
 
 def use_pool(
@@ -20,17 +23,16 @@ def use_pool(
 ) -> None:
     """Makes gpu-headroom's pool PyTorch's CUDA allocator. Call it before any use of CUDA.
 
-    This is unverified: it has run against a stand-in driver, and never on a GPU. The first call
-    compiles a shim against the installed torch. CUDA graphs, `MemPool`, external streams, memory
-    snapshots and sharing tensors between processes then raise `NotImplementedError`.
+    The first call compiles a shim against the installed torch. External streams, snapshots and
+    sharing tensors between processes then raise `NotImplementedError`.
 
     Args:
         budget: The most that the pool may hold on each device, in bytes or as in "20GiB".
         reserve: What it leaves free on each, for libraries that allocate for themselves.
-        segments: Takes memory in plain segments, not pages. Direct access between devices needs it.
+        segments: Takes memory in plain segments, not pages.
     """
     global _settings
-    wanted = (None if budget is None else _bytes(budget), _bytes(reserve), segments)
+    wanted = (_NO_BUDGET if budget is None else _bytes(budget), _bytes(reserve), segments)
     if _settings is not None:
         if wanted != _settings:
             raise RuntimeError("use_pool() has been called already, with other settings")
@@ -41,16 +43,20 @@ def use_pool(
         raise RuntimeError(_TOO_LATE)
     if (backend := torch.cuda.get_allocator_backend()) != "native":
         raise RuntimeError(f"use_pool() cannot replace the {backend} allocator that is configured")
-    pool = _native.configure_pool(*wanted)
-    install = ctypes.PyDLL(str(_shim.build())).gpu_headroom_install
-    install.argtypes, install.restype = [ctypes.c_void_p], ctypes.c_bool
-    if not install(pool):
+    install = ctypes.PyDLL(str(_shim.build(_native.prepare_pool()))).gpu_headroom_install
+    install.argtypes = [ctypes.c_uint64, ctypes.c_uint64, ctypes.c_bool]
+    install.restype = ctypes.c_bool
+    if not install(*wanted):
         raise RuntimeError(_TOO_LATE)
     _settings = wanted
+    # The shim cannot refuse this for us, since NCCL makes the same call of it.
+    torch.cuda.memory._snapshot = _refuse_a_snapshot
 
 
-def is_in_use() -> bool:
-    return _settings is not None
+def _refuse_a_snapshot(*_: object, **__: object) -> NoReturn:
+    raise NotImplementedError(
+        "gpu_headroom.torch.use_pool() does not support snapshots; set HEADROOM_TRACE"
+    )
 
 
 def _bytes(size: int | str) -> int:

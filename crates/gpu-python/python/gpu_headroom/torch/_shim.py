@@ -10,32 +10,41 @@ from pathlib import Path
 
 import torch
 
-_SOURCE = Path(__file__).with_name("shim.cpp")
+from gpu_headroom import _native
+
+_SOURCES = Path(__file__).with_name("shim")
 _TORCH = Path(torch.__file__).parent
 
 
-def build() -> Path:
-    """The shim as a shared library, from the cache if it is there."""
-    command = [
-        *shlex.split(os.environ.get("CXX") or "c++"),
-        *("-std=c++20", "-O2", "-shared", "-fPIC"),
-        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *("-isystem", str(_TORCH / "include")),
-        *(word for folder in cuda_headers() for word in ("-idirafter", str(folder))),
-        str(_SOURCE),
-        *(f"-L{_TORCH / 'lib'}", "-lc10", "-lc10_cuda"),
-    ]
-    recipe = repr((command, torch.__version__, torch.version.git_version, _SOURCE.read_bytes()))
+def build(header: str) -> Path:
+    """The shim as a shared library, from the cache if it is there. `header` is gpu_headroom.h."""
+    command = [*command_for(_SOURCES / "allocator.cpp"), _native.__file__]
+    sources = [header, *(source.read_text() for source in sorted(_SOURCES.iterdir()))]
+    recipe = repr((command, torch.__version__, torch.version.git_version, sources))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpu-headroom")
     library = cache / f"torch-shim-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     if not library.exists():
         cache.mkdir(parents=True, exist_ok=True)
         # Ranks may build at once, and none must load half a file.
         with tempfile.TemporaryDirectory(dir=cache) as folder:
+            Path(folder, "gpu_headroom.h").write_text(header)
             built = Path(folder, library.name)
-            _compile([*command, "-o", str(built)])
+            _compile([*command, f"-I{folder}", "-o", str(built)])
             built.replace(library)
     return library
+
+
+def command_for(source: Path) -> list[str]:
+    """What compiles `source` into a shared library over torch's allocator interface."""
+    return [
+        *shlex.split(os.environ.get("CXX") or "c++"),
+        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fno-plt", "-fno-semantic-interposition"),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *("-isystem", str(_TORCH / "include")),
+        *(word for folder in cuda_headers() for word in ("-idirafter", str(folder))),
+        str(source),
+        *(f"-L{_TORCH / 'lib'}", "-lc10", "-lc10_cuda"),
+    ]
 
 
 def cuda_headers() -> list[Path]:
