@@ -58,6 +58,8 @@ impl BackendRow {
             }
             if device.driver == DriverKind::StandIn.name() {
                 write!(out, ", a stand-in driver and not hardware")?;
+            } else if device.driver == DriverKind::Cpu.name() {
+                write!(out, ", a driver on the CPU")?;
             }
             match &device.graphs_reason {
                 Some(reason) => writeln!(out, ", graphs off: {reason}")?,

@@ -2,12 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use gpu_core::parse_size;
-use gpu_trace::{Explanation, Trace};
+use gpu_trace::{Explanation, Trace, peek};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
@@ -35,16 +35,18 @@ struct Report {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
+    if let Some(page) = &args.html {
+        ensure!(
+            can_replace(page),
+            "--html would overwrite {}, which is not a page of ours: name another file",
+            page.display()
+        );
+    }
     let Loaded { trace, devices, progress } = args.input.load("explaining")?;
     let trace = args.capacity.into_iter().fold(trace, Trace::with_device_size);
     let explanation = Explanation::new(&trace)?;
     if let Some(page) = &args.html {
-        let source = &args.input.file;
-        let is_source = page
-            .canonicalize()
-            .is_ok_and(|page| source.canonicalize().is_ok_and(|source| page == source));
-        ensure!(!is_source, "--html would overwrite {}", source.display());
-        let title = source.file_name().unwrap_or_default().to_string_lossy();
+        let title = args.input.file.file_name().unwrap_or_default().to_string_lossy();
         fs::write(page, explanation.to_html(&title)?)
             .with_context(|| format!("cannot write {}", page.display()))?;
     }
@@ -62,10 +64,17 @@ pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
     Ok(0)
 }
 
+/// Whether nothing is lost by writing a page to `path`. A shell's `--html *.pickle` names an input.
+pub(crate) fn can_replace(path: &Path) -> bool {
+    const PAGE_START: &[u8] = b"<!DOCTYPE html><html lang=\"en\">";
+    let head = || peek(File::open(path)?, PAGE_START.len() as u64).map(|(head, _)| head);
+    !path.is_file() || head().is_ok_and(|head| head.is_empty() || head == PAGE_START)
+}
+
 /// The file that `explain` and `replay` read.
 #[derive(clap::Args)]
 pub(crate) struct Input {
-    /// A PyTorch memory snapshot or a CSV trace, plain or gzipped
+    /// A PyTorch memory snapshot or a CSV trace, plain or compressed
     file: PathBuf,
     /// The device in a snapshot [default: the first that ran out of memory, or else the first]
     #[arg(long, value_name = "N")]

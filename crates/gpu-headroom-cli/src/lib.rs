@@ -3,6 +3,7 @@
 mod classify;
 mod devices;
 mod explain;
+mod fit;
 mod replay;
 mod run;
 
@@ -20,6 +21,7 @@ enum Command {
     Run(run::Args),
     Replay(replay::Args),
     Explain(explain::Args),
+    Fit(fit::Args),
     /// Print the script that completes this program's arguments in a shell
     Completions {
         shell: clap_complete::Shell,
@@ -30,6 +32,8 @@ enum Command {
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let filter = std::env::var("HEADROOM_LOG").ok().and_then(|level| level.parse().ok());
     let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).without_time();
+    // It would report a full disk with `eprintln!`, which panics on one.
+    let logger = logger.log_internal_errors(false);
     // An embedding program may have a subscriber already, and then that one stays.
     let _ = logger.with_max_level(filter.unwrap_or(tracing::Level::WARN)).try_init();
     let outcome = match Command::parse_from(arguments) {
@@ -38,6 +42,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Run(args) => run::run(args),
         Command::Replay(args) => replay::run(args),
         Command::Explain(args) => explain::run(args),
+        Command::Fit(args) => fit::run(args),
         Command::Completions { shell } => print_completions(shell),
     };
     outcome.unwrap_or_else(|error| {
@@ -45,9 +50,22 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         if kind == Some(std::io::ErrorKind::BrokenPipe) {
             return 0;
         }
-        eprintln!("gpu-headroom: {error:#}");
+        say(&format_args!("{error:#}"));
         2
     })
+}
+
+/// Tells the user something on stderr, if that is open and has room. File names and rules are
+/// part of messages, so their control characters are kept from the terminal.
+fn say(message: &dyn std::fmt::Display) {
+    let mut line = String::from("gpu-headroom: ");
+    for character in format!("{message}\n").chars() {
+        match character.is_control() && !matches!(character, '\n' | '\t') {
+            true => line.extend(character.escape_default()),
+            false => line.push(character),
+        }
+    }
+    let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
 fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<u8> {
@@ -58,16 +76,18 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<u8> {
 }
 
 #[test]
-fn the_manual_lists_every_flag() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference.md");
-    let page = std::fs::read_to_string(path).unwrap();
+fn each_command_has_its_flags_on_its_page() {
     for command in Command::command().get_subcommands() {
-        let (_, rows) = page.split_once(&format!("`{}", command.get_name())).unwrap();
-        let mut rows = rows.lines();
-        let first = rows.next().into_iter();
-        let rows: String = first.chain(rows.take_while(|row| row.starts_with("| |"))).collect();
+        let page = match command.get_name() {
+            "devices" | "completions" => "reference",
+            "replay" => "traces",
+            name => name,
+        };
+        let path = format!("{}/../../docs/{page}.md", env!("CARGO_MANIFEST_DIR"));
+        let text = std::fs::read_to_string(path).unwrap();
+        let words = Vec::from_iter(text.split(|c: char| !c.is_alphanumeric() && c != '-'));
         for flag in command.get_arguments().filter_map(clap::Arg::get_long) {
-            assert!(rows.contains(&format!("`--{flag}")), "{} --{flag}", command.get_name());
+            assert!(words.contains(&&*format!("--{flag}")), "docs/{page}.md lacks --{flag}");
         }
     }
 }

@@ -3,17 +3,18 @@
 use std::env;
 use std::error::Error as _;
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
 
 use gpu_core::ErrorKind;
 use gpu_guard::run::Supervisor;
 
+use crate::say;
+
 /// Run a command, with a smaller batch after it runs out of memory
 ///
 /// The output and the exit status are the command's. A rerun starts the command from the top, so
-/// it repeats side effects, and it cannot replay stdin. HEADROOM_ATTEMPT tells the command which
-/// attempt it is, counting from 1.
+/// it repeats side effects. HEADROOM_ATTEMPT tells the command which attempt it is, from 1.
 #[derive(clap::Args)]
 #[command(after_help = "Example: gpu-headroom run --batch 256 -- python train.py --bs {batch}")]
 pub(crate) struct Args {
@@ -29,6 +30,9 @@ pub(crate) struct Args {
     /// Rerun after any SIGKILL, not only one that the cgroup puts down to lack of memory
     #[arg(long)]
     retry_killed: bool,
+    /// Rerun though the environment says that this process is one rank of several
+    #[arg(long)]
+    alone: bool,
     /// Ignore the size that is remembered for this command and device
     #[arg(long)]
     fresh: bool,
@@ -45,6 +49,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
         .min_batch(args.min_batch)
         .effective_batch(args.effective_batch)
         .retry_killed(args.retry_killed)
+        .alone(args.alone)
         .fresh(args.fresh);
     if let Some(file) = args.sizes_file.or_else(default_sizes_file) {
         supervisor = supervisor.remember(file, devices()?);
@@ -64,11 +69,6 @@ pub(crate) fn run(args: Args) -> anyhow::Result<u8> {
         }
         Err(error) => Err(error.into()),
     }
-}
-
-/// A closed stderr is no reason to abandon the command.
-fn say(message: &dyn std::fmt::Display) {
-    let _ = io::stderr().write_all(format!("gpu-headroom: {message}\n").as_bytes());
 }
 
 fn default_sizes_file() -> Option<PathBuf> {

@@ -16,7 +16,7 @@ fn every_backend_has_devices_or_a_reason() {
     let backends = report["backends"].as_array().unwrap();
     let mut names: Vec<_> = backends.iter().map(|row| row["name"].as_str().unwrap()).collect();
     names.sort_unstable();
-    assert_eq!(names, ["ascend", "cuda", "host", "rocm", "sim"]);
+    assert_eq!(names, ["ascend", "cuda", "host", "opencl", "rocm", "sim"]);
 
     let table = output_of(&["devices"]);
     for row in backends {

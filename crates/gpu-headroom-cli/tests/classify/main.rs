@@ -1,10 +1,10 @@
 //! `gpu-headroom classify`, with every backend's rules.
 
-use std::io::{Read, Seek, Write};
+mod files;
+
+use std::io::{Seek, Write};
 use std::process::{Command, Output};
 
-use flate2::Compression;
-use flate2::read::GzEncoder;
 use gpu_headroom::Class;
 use serde_json::{Value, json};
 
@@ -62,6 +62,8 @@ fn the_vendor_is_the_stack_that_failed() {
         ("torch.OutOfMemoryError: NPU out of memory", "ascend"),
         ("RuntimeError: MPS backend out of memory", "other"),
         ("using cuda:0\nMemoryError", "none"),
+        ("the climbers ascend, hip to hip\nCUDA out of memory", "cuda"),
+        ("use_npu=False\nCUDA out of memory", "cuda"),
     ]
     .into_iter()
     .unzip();
@@ -79,18 +81,6 @@ fn a_person_is_shown_the_verdict_the_line_and_what_to_do() {
 }
 
 #[test]
-fn a_log_in_utf_16_or_gzipped_reads_the_same() {
-    let utf16: Vec<_> =
-        format!("\u{feff}{LOG}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let plain = verdicts(&classify(&["--json"], LOG));
-    assert_eq!(plain[0]["requested_bytes"], 2u64 << 30);
-    assert_eq!(verdicts(&classify(&["--json"], utf16)), plain);
-    let mut gzipped = Vec::new();
-    GzEncoder::new(LOG.as_bytes(), Compression::fast()).read_to_end(&mut gzipped).unwrap();
-    assert_eq!(verdicts(&classify(&["--json"], gzipped)), plain);
-}
-
-#[test]
 fn records_keep_their_ids_and_may_have_blank_lines_between() {
     let records =
         "\u{feff}{\"id\":7,\"text\":\"\\udcff MemoryError\"}\r\n\r\n{\"text\":\"\",\"more\":1}";
@@ -100,9 +90,31 @@ fn records_keep_their_ids_and_may_have_blank_lines_between() {
 }
 
 #[test]
+fn records_are_read_as_python_writes_them() {
+    let id = "1267650600228229401496703205377";
+    let records = format!(
+        "{{\"id\": {id}, \"loss\": [NaN, -Infinity], \"text\": \"KeyError: \\\"NaN\\\"\"}}\n\
+         {{\"text\": null}}"
+    );
+    let output = classify(&["--jsonl"], records);
+    assert!(output.stdout.starts_with(format!("{{\"id\":{id},").as_bytes()), "{output:?}");
+    let evidence: Vec<_> = verdicts(&output).iter().map(|v| v["evidence"].clone()).collect();
+    assert_eq!(evidence, ["KeyError: \"NaN\"", ""]);
+}
+
+#[test]
+fn a_full_disk_is_not_blamed_on_the_input() {
+    let full = std::fs::File::create("/dev/full").unwrap();
+    let output = command(&["--jsonl"], "{\"text\":\"\"}").stdout(full).output().unwrap();
+    assert_eq!(output.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("cannot write"), "{output:?}");
+}
+
+#[test]
 fn rules_come_from_a_flag_or_the_environment() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let rules = "[[rule]]\nname = 'ours'\nclass = 'too_large'\nany = ['too many tiles']";
+    let rules = "[[rule]]\nname = 'ours'\nclass = 'too_large'\nany = ['too many tiles']\n\
+        advice = \"\\u001b[2J\"";
     std::fs::write(&file, rules).unwrap();
     let path = file.path().to_str().unwrap();
     let by_flag = classify(&["--json", "--rules", path], "too many tiles");
@@ -110,6 +122,7 @@ fn rules_come_from_a_flag_or_the_environment() {
     for output in [by_flag, by_variable.unwrap()] {
         assert_eq!(verdicts(&output)[0]["rule"], "ours");
     }
+    assert!(!classify(&["--rules", path], "too many tiles").stdout.contains(&0x1b));
 }
 
 #[test]
@@ -120,7 +133,9 @@ fn an_empty_log_is_pointed_out() {
 
 #[test]
 fn bad_input_exits_with_2_and_names_the_cause() {
-    let cases: [(&[&str], &[u8], &str); 4] = [
+    let cases: [(&[&str], &[u8], &str); 6] = [
+        (&[], b"PK\x03\x04", "zip archive"),
+        (&[], b"{\"cells\": [{\"cell_type\"", "not a whole notebook"),
         (&["no-such.log"], b"", "cannot read no-such.log"),
         (&["--rules", "no-such.toml"], b"", "no-such.toml"),
         (&["--jsonl"], b"{\"text\":\"\"}\n{\"log\":\"\"}", "line 2"),

@@ -1,10 +1,12 @@
 //! `gpu-headroom run`, with real processes.
 #![cfg(target_os = "linux")]
 
+mod cgroups;
 mod output;
 mod remembered;
 mod reruns;
 mod signals;
+mod slurm;
 
 use std::fs::{self, File};
 use std::io::Read;

@@ -87,3 +87,20 @@ fn a_reader_that_stalls_does_not_hold_up_a_signal() {
     running.signal(Signal::TERM);
     assert_eq!(running.wait().code(), Some(143));
 }
+
+#[test]
+fn output_that_a_full_disk_refused_is_no_success() {
+    let site = Site::new();
+    let full = || File::create("/dev/full").unwrap();
+    site.finish(site.script("--batch 2", "echo result").stdout(full()))
+        .is(2, &[2])
+        .says("No space");
+    site.finish(site.script("--batch 2", "echo result").stdout(full()).stderr(full())).is(2, &[2]);
+}
+
+#[test]
+fn our_own_messages_carry_no_escapes() {
+    let site = Site::new();
+    let ended = site.run("--batch 2 --sizes-file tried/a\x1b[2J", "fits 1").says("a\\u{1b}[2J");
+    assert!(!ended.stderr.contains('\x1b'));
+}

@@ -3,8 +3,10 @@
 use std::fs;
 use std::process::Stdio;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::reruns::torch;
 use crate::{Running, Site};
 
 const SCRIPT: &str = "fits ${FITS:-2} # token=secret";
@@ -48,10 +50,47 @@ fn a_flag_ignores_it_and_the_outcome_replaces_it() {
 }
 
 #[test]
-fn a_failure_is_not_remembered() {
+fn a_size_that_ran_out_too_is_not_remembered() {
     let site = Site::new();
-    site.run("--batch 4", "fits 2; exit 3").is(3, &[4, 2]);
-    assert!(!site.path("sizes.json").exists());
+    site.run("--batch 4", "fits 0").is(1, &[4, 2, 1]);
+    assert_eq!(stored(&site)["sizes"], json!({}));
+}
+
+#[test]
+fn a_restarted_job_goes_on_from_the_size_that_it_had_reached() {
+    for signal in [Signal::TERM, Signal::KILL] {
+        let site = Site::new();
+        let script = "fits 2; [ -e ready ] && exit; : > ready; idle";
+        let mut running = Running::start(&mut site.script("--batch 8", script));
+        site.await_file("ready");
+        running.signal(signal);
+        running.wait();
+        assert_eq!(site.tried(), [8, 4, 2]);
+        let mut requeued = site.script("--batch 8 --fresh", script);
+        requeued.env("CUDA_VISIBLE_DEVICES", "3").env("SLURM_RESTART_COUNT", "1");
+        site.finish(&mut requeued).is(0, &[2]).says("unfinished");
+        site.run("--batch 8", script).is(0, &[8, 4, 2]);
+    }
+}
+
+#[test]
+fn a_size_that_a_neighbour_forced_lasts_only_until_the_job_is_done() {
+    let site = Site::new();
+    let script = format!("{} || exit; test -e done", torch(4, "2", "10", "1"));
+    site.run("--batch 8", &script).is(1, &[8, 4]);
+    fs::write(site.path("done"), "").unwrap();
+    site.run("--batch 8", &script).is(0, &[4]);
+    site.run("--batch 8", &script).is(0, &[8, 4]);
+}
+
+#[test]
+fn a_lock_that_is_never_released_does_not_hold_the_job() {
+    let site = Site::new();
+    let lock = fs::File::create(site.path("sizes.json.lock")).unwrap();
+    lock.lock().unwrap();
+    assert!(Running::start(&mut site.script("--batch 4", SCRIPT)).wait().success());
+    site.tried();
+    site.run("--batch 4", SCRIPT).is(0, &[2]);
 }
 
 #[test]

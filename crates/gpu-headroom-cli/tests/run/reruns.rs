@@ -1,6 +1,7 @@
 //! What is rerun, at which size, and with what status.
 
 use std::fs::{self, File};
+use std::io::{self, Read, Write};
 use std::process::Command;
 
 use crate::Site;
@@ -100,12 +101,48 @@ fn no_shell_reads_the_arguments() {
 }
 
 #[test]
-fn stdin_reaches_the_first_attempt_and_is_not_replayed() {
+fn a_file_on_stdin_is_rewound_to_where_it_was() {
     let site = Site::new();
-    fs::write(site.path("input"), "once\n").unwrap();
-    let input = File::open(site.path("input")).unwrap();
-    let ended = site.finish(site.script("--batch 2", "cat; fits 1").stdin(input));
-    assert_eq!(ended.is(0, &[2, 1]).says("not replayed").stdout, "once\n");
+    fs::write(site.path("input"), "header\none\ntwo\n").unwrap();
+    let mut input = File::open(site.path("input")).unwrap();
+    input.read_exact(&mut [0; 7]).unwrap();
+    let ended =
+        site.finish(site.script("--batch 2", "read line; fits 1; echo $line; cat").stdin(input));
+    assert_eq!(ended.is(0, &[2, 1]).stdout, "one\ntwo\n");
+}
+
+#[test]
+fn a_pipe_on_stdin_prevents_a_rerun_once_it_has_been_read() {
+    let site = Site::new();
+    // The command refills the pipe itself, as a busy writer would.
+    let run = |script: &str| {
+        let (reader, mut writer) = io::pipe().unwrap();
+        writer.write_all(b"one\n").unwrap();
+        site.finish(site.script("--batch 2", script).stdin(reader).stdout(writer))
+    };
+    run("fits 1; read line").is(0, &[2, 1]);
+    let script = "read line; echo two > /proc/self/fd/0; fits 1";
+    run(script).is(1, &[2]).says("would get only the rest");
+    run(script).is(0, &[1]);
+}
+
+/// A script that fails as PyTorch does above `fits`, with these figures in GiB.
+pub(crate) fn torch(fits: u32, requested: &str, allocated: &str, free: &str) -> String {
+    format!(
+        "[ {{batch}} -le {fits} ] || ! echo \"torch.OutOfMemoryError: CUDA out of memory. Tried \
+         to allocate {requested}.00 GiB. GPU 0 has a total capacity of 80.00 GiB of which \
+         {free}.00 GiB is free. Of the allocated memory {allocated}.00 GiB is allocated by \
+         PyTorch, and 0 bytes is reserved by PyTorch but unallocated.\" >&2"
+    )
+}
+
+#[test]
+fn it_gives_up_once_a_smaller_batch_changes_nothing() {
+    let run = |script: String| Site::new().run("--batch 64", &script);
+    run(torch(0, "2", "78", "1")).is(1, &[64, 32, 16]).says("changes nothing");
+    run(torch(0, "100", "{batch}", "1")).is(1, &[64, 32, 16]).says("changes nothing");
+    run(torch(4, "2", "$((74 + HEADROOM_ATTEMPT))", "1")).is(0, &[64, 32, 16, 8, 4]);
+    run(torch(4, "{batch}0", "2", "1")).is(0, &[64, 32, 16, 8, 4]);
 }
 
 #[test]
@@ -119,6 +156,13 @@ fn one_rank_of_several_is_not_rerun() {
     run(&[("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "1")]).is(0, &[4, 2]);
     // A batch script, which may wrap the whole `srun`.
     run(&[("SLURM_PROCID", "0"), ("SLURM_NTASKS", "8")]).is(0, &[4, 2]);
+    // Kubeflow's pods, before torchrun has started their ranks.
+    run(&[("RANK", "0"), ("WORLD_SIZE", "8"), ("PET_NNODES", "1")]).is(0, &[4, 2]);
+    run(&[("RANK", "0"), ("WORLD_SIZE", "8"), ("PET_NNODES", "1:2")]).is(1, &[4]);
+    run(&[("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "8"), ("PET_NNODES", "1")])
+        .is(1, &[4]);
+    let mut alone = site.script("--batch 4 --fresh --alone", "fits 2");
+    site.finish(alone.env("LOCAL_RANK", "1")).is(0, &[4, 2]);
 }
 
 /// One rank runs out of memory. The other's complaint and the launcher's summary come after it.
@@ -132,6 +176,26 @@ fn a_whole_launcher_is_rerun_on_the_cause_in_one_rank() {
         echo 'torch.distributed.elastic.multiprocessing.errors.ChildFailedError:' >&2
         exit 1";
     Site::new().run("--batch 4", script).is(0, &[4, 2]).says("device_oom");
+}
+
+#[test]
+fn srun_is_rerun_when_it_ended_a_step_for_a_failed_task() {
+    const FAILED: &str = "srun: error: node1: task 1: Exited with exit code 1";
+    const ENDS: &str = "srun: launch/slurm: _step_signal: Terminating StepId=2.0";
+    const ABORTED: &str =
+        "srun: Job step aborted: Waiting up to 32 seconds for job step to finish.";
+    let tried = |reports: &[&str], status: u8| {
+        let reports = reports.join("\n");
+        let script =
+            format!("[ {{batch}} = 1 ] && exit; complain; echo '{reports}' >&2; exit {status}");
+        Site::new().run("--batch 2", &script).tried
+    };
+    assert_eq!(tried(&[FAILED, ENDS, "srun: error: node1: task 0: Terminated"], 143), [2, 1]);
+    assert_eq!(tried(&[FAILED, ENDS, ABORTED, "srun: error: node1: task 0: Killed"], 137), [2, 1]);
+    assert_eq!(tried(&["srun: error: node1: tasks 0-3: Aborted (core dumped)", ENDS], 143), [2, 1]);
+    assert_eq!(tried(&[FAILED, ABORTED], 143), [2]);
+    assert_eq!(tried(&[ABORTED, FAILED, ENDS], 1), [2]);
+    assert_eq!(tried(&["srun: error: node1: task 1: Killed", ENDS], 143), [2]);
 }
 
 #[test]

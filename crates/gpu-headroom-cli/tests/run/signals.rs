@@ -44,6 +44,27 @@ fn a_schedulers_warning_reaches_the_command_and_stops_nothing() {
 }
 
 #[test]
+fn a_signal_that_a_scheduler_sends_to_every_process_arrives_once() {
+    let site = Site::new();
+    let script = "trap 'echo >> warnings' USR1; trap exit TERM
+                  echo $PPID > keeper; echo $$ > command; : > ready; idle";
+    let mut running = Running::start(&mut site.script("--batch 8", script));
+    site.await_file("ready");
+    let warn = |name| {
+        let id = Pid::from_raw(site.read(name).trim().parse().unwrap()).unwrap();
+        process::kill_process(id, Signal::USR1).unwrap();
+    };
+    // Two that came together would merge into one.
+    warn("command");
+    site.await_file("warnings");
+    warn("keeper");
+    running.signal(Signal::USR1);
+    running.signal(Signal::TERM);
+    running.wait();
+    assert_eq!(site.read("warnings"), "\n");
+}
+
+#[test]
 fn a_signal_that_nohup_ignores_stays_ignored() {
     let site = Site::new();
     let mut command = site.script("--batch 8", "kill -HUP $$");

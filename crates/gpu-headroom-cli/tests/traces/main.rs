@@ -60,6 +60,7 @@ fn a_failure_is_written_even_if_the_process_then_dies() {
         // SAFETY: it ends the process, and runs none of its exit handlers.
         unsafe { libc::_exit(1) }
     });
+    json(folder.path(), "explain run.csv --html run.html");
     let report = json(folder.path(), "explain run.csv --html run.html");
     assert_eq!(report["ooms"][0]["size"], 768 * MIB);
     assert_eq!(report["diagnoses"][0]["cause"], "too_big");
@@ -99,7 +100,8 @@ fn bad_input_exits_with_2_and_names_the_cause() {
         (&good, "replay t.csv --capacity 0", "--capacity must be above 0"),
         (&good, "explain missing.pickle", "missing.pickle: No such file"),
         (&good, "explain t.csv --device 1", "device 1 is not in the file"),
-        (&good, "explain t.csv --html ./t.csv", "would overwrite t.csv"),
+        (&good, "explain t.csv --html ./t.csv", "would overwrite ./t.csv"),
+        (&good, "explain --html t.csv other.csv", "would overwrite t.csv"),
         (&good, "explain t.csv --html no/page.html", "cannot write no/page.html"),
     ] {
         let output = program(folder.path(), arguments);
