@@ -1,17 +1,11 @@
-"""The job that `embed.py` times and the tests check: MiniLM on texts of mixed length."""
+"""The job that the benchmarks time and the tests check: MiniLM on texts of mixed length."""
 
-import contextlib
 import random
-import re
-import resource
-from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from transformers import AutoModel, AutoTokenizer
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-ROOM = 256 << 20
 _WORDS = "the a memory batch river of light and stone carries seven quiet machines home".split()  # noqa: SIM905
 
 
@@ -36,15 +30,3 @@ class Embedder:
         tokens = self._tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
         states = self._model(**tokens).last_hidden_state
         return torch.nn.functional.normalize((states * tokens.attention_mask[..., None]).sum(1))
-
-
-@contextlib.contextmanager
-def limited(room: int = ROOM) -> Iterator[None]:
-    """Sets RLIMIT_DATA to `room` bytes over what the process has now."""
-    kibibytes = re.findall(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(resource.RLIMIT_DATA, ((int(kibibytes) << 10) + room, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)

@@ -2,16 +2,16 @@
 //! public. `_native.pyi` declares it for type checkers.
 
 mod job;
-mod policy;
+mod meter;
 mod pool;
+mod sizer;
 mod tap;
 mod verdict;
 mod worker;
 
 use std::ffi::OsString;
 
-use gpu_headroom::host::HostDevice;
-use gpu_headroom::{Device, DeviceInfo, Error, ErrorKind};
+use gpu_headroom::{DeviceInfo, Error, ErrorKind};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -19,15 +19,20 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use super::{
-        allows_graphs, host_memory,
-        job::{Job, Stopped},
-        main, parse_size,
-        policy::Policy,
-        pool::configure_pool,
+        allows_graphs,
+        job::{Job, Stopped, Turn},
+        main,
+        meter::{Device, HostMeter, release_heap},
+        parse_size,
+        pool::prepare_pool,
+        sizer::Sizer,
         tap::{Tap, serve_tap},
-        verdict::{Verdict, classify},
+        verdict::{Verdict, classify, prepare_classifier},
         worker::{Parent, Worker, WorkerFailure},
     };
+
+    #[pymodule_export]
+    const OWN_OVERHEAD: u64 = gpu_headroom::batch::meter::OWN_OVERHEAD;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -49,15 +54,6 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 #[pyfunction]
 fn parse_size(text: &str) -> PyResult<u64> {
     gpu_headroom::parse_size(text).map_err(to_python)
-}
-
-/// The free and total bytes under the tightest of the machine, the cgroups and the rlimits.
-#[pyfunction]
-fn host_memory() -> PyResult<(u64, u64)> {
-    static HOST: std::sync::LazyLock<gpu_headroom::Result<std::sync::Arc<HostDevice>>> =
-        std::sync::LazyLock::new(|| HostDevice::with_capacity(u64::MAX));
-    let memory = HOST.clone().and_then(|host| host.memory()).map_err(to_python)?;
-    Ok((memory.free, memory.total))
 }
 
 /// The capture gate, for an NVIDIA device of this compute capability.

@@ -22,7 +22,7 @@ impl Verdict {
     /// Whether trying again with a smaller batch can succeed.
     #[getter]
     fn smaller_batch_can_help(&self) -> bool {
-        self.0.class.smaller_batch_can_help()
+        self.0.smaller_batch_can_help()
     }
 
     /// The name of the rule that decided.
@@ -49,15 +49,34 @@ impl Verdict {
         self.0.requested_bytes
     }
 
+    /// What the sizes in the message show, such as `never_fits` or `fragmented`.
+    #[getter]
+    fn diagnosis(&self) -> Option<&'static str> {
+        self.0.diagnosis.map(|diagnosis| diagnosis.name())
+    }
+
     /// What to do about it.
     #[getter]
     fn advice(&self) -> &str {
         &self.0.advice
     }
 
+    /// The same verdict, no longer taken for proof.
+    fn _suspected(&self) -> Self {
+        let mut verdict = self.0.clone();
+        verdict.class = gpu_headroom::Class::SuspectedOom;
+        Self(verdict)
+    }
+
     fn __repr__(&self) -> String {
         format!("<Verdict {} by {}: {:?}>", self.0.class, self.0.rule, self.0.evidence)
     }
+}
+
+/// Builds the rules now, since memory will be full when they are needed.
+#[pyfunction]
+pub(crate) fn prepare_classifier(py: Python<'_>) {
+    py.detach(|| gpu_headroom::classifier().compile());
 }
 
 /// The verdict on an error whose causes and self read as `message`, and on a `log`.

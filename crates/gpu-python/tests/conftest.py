@@ -19,7 +19,8 @@ def python():
     """Runs Python in a child, which can import the modules beside this one."""
 
     def run(*arguments, env=(), check=True):
-        env = {**os.environ, "PYTHONPATH": str(HERE), **dict(env)}
+        path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+        env = {**os.environ, "PYTHONPATH": path, **dict(env)}
         command = [sys.executable, *map(str, arguments)]
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
         assert not check or done.returncode == 0, done.stdout + done.stderr

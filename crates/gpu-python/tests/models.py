@@ -1,8 +1,15 @@
 """A model with buffers that runs out of memory on demand."""
 
+import pytest
 import torch
 from failures import OUT_OF_MEMORY
 from torch import nn
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    """Collecting garbage takes longer than these models' steps."""
+    monkeypatch.setattr("gc.collect", lambda: 0)
 
 
 class Model(nn.Module):
@@ -43,3 +50,14 @@ def batch(seed, size=13):
 
 def gradients(model):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def within(room, loss_fn):
+    """The loss function, which now runs out by itself above so many rows."""
+
+    def limited(model, first, *rest):
+        if len(next(iter(first.values())) if isinstance(first, dict) else first) > room:
+            raise torch.OutOfMemoryError(OUT_OF_MEMORY)
+        return loss_fn(model, first, *rest)
+
+    return limited

@@ -1,3 +1,5 @@
+from builtins import ExceptionGroup
+
 import numpy as np
 import pytest
 import torch

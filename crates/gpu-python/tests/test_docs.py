@@ -10,7 +10,7 @@ import gpu_headroom.torch  # noqa: F401
 DOCS = Path(__file__).parents[3] / "docs"
 
 
-@pytest.mark.parametrize("page", ["python.md", "pytorch.md"])
+@pytest.mark.parametrize("page", ["python.md"])
 def test_the_manuals_examples_run(page):
     examples = re.findall(r"(?ms)^```python\n(.*?)^```", (DOCS / page).read_text())
     assert examples

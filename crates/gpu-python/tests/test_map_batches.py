@@ -81,9 +81,7 @@ def test_the_environment_fixes_the_size(monkeypatch):
         (list, [1], {"device": "tpu"}, "device must be"),
         (list, "text", {}, "not one string"),
         (lambda batch: [], [1], {}, "0 results for 1 items"),
-        (lambda batch: {"scores": batch}, [1], {}, "returned a dict"),
-        (pd.DataFrame, [1], {}, "returned a DataFrame"),
-        (lambda batch: None, [1], {}, "returned a NoneType"),
+        (lambda batch: 1.5, [1], {}, "returned a float"),
     ],
 )
 def test_a_mistake_is_named(fn, items, options, message):
@@ -210,7 +208,7 @@ def test_an_earlier_calls_stderr_explains_nothing():
         return batch
 
     with pytest.raises(RuntimeError):
-        map_batches(step, range(50))
+        map_batches(step, range(50), on_error="raise")
     assert len(calls) == 2
 
 

@@ -1,14 +1,13 @@
-from pathlib import Path
-
-BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
+from folders import BENCHMARKS, importing
 
 PROGRAM = """
 import pytest, torch
-from minilm import Embedder, limited, make_texts
+from minilm import Embedder, make_texts
+from real_jobs.limits import Rlimit
 from gpu_headroom import map_batches
 
 embed, texts = Embedder(), make_texts(512)
-with limited(256 << 20):
+with Rlimit().imposed(256 << 20):
     with pytest.raises(RuntimeError, match="can't allocate memory"):
         embed(texts)
     vectors = torch.stack(map_batches(embed, texts, lengths=len))
@@ -21,4 +20,4 @@ print(*vectors.shape)
 
 
 def test_minilm_embeds_under_a_limit_that_one_batch_exceeds(python):
-    assert python("-c", PROGRAM, env={"PYTHONPATH": str(BENCHMARKS)}).stdout == "512 384\n"
+    assert python("-c", PROGRAM, env=importing(BENCHMARKS)).stdout == "512 384\n"

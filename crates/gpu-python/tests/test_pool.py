@@ -1,8 +1,8 @@
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
+import stand_in
 import torch
 
 from gpu_headroom.torch import _shim, use_pool
@@ -17,13 +17,7 @@ def over_the_stand_in(tmp_path_factory):
     if not STAND_IN:
         pytest.skip("HEADROOM_STAND_IN_LIBRARY does not name a built libstand_in_cuda.so")
     folder = tmp_path_factory.mktemp("cuda")
-    for name in ("libcuda.so", "libcuda.so.1"):
-        (folder / name).symlink_to(Path(STAND_IN).resolve())
-    headers = [f"-idirafter{headers}" for headers in _shim.cuda_headers()]
-    source, runtime = HERE / "stand_in_runtime.cpp", folder / "runtime.so"
-    command = ["c++", "-shared", "-fPIC", *headers, source, f"-L{folder}", "-lcuda", "-o", runtime]
-    subprocess.run(command, check=True)
-    return {"LD_LIBRARY_PATH": folder, "LD_PRELOAD": runtime, "XDG_CACHE_HOME": folder}
+    return {**stand_in.environment(Path(STAND_IN), folder), "XDG_CACHE_HOME": folder}
 
 
 def test_torch_allocates_from_the_pool(python, over_the_stand_in):
@@ -33,7 +27,7 @@ def test_torch_allocates_from_the_pool(python, over_the_stand_in):
         "--tb=short",
         "-pno:cacheprovider",
         HERE / "pooled.py",
-        env=over_the_stand_in,
+        env={**over_the_stand_in, "HEADROOM_STAND_IN_DEVICES": "3"},
     )
 
 
@@ -49,6 +43,17 @@ use_pool()
     assert "must come before the first use of CUDA" in done.stderr
 
 
+def test_use_pool_does_not_start_the_driver(python, over_the_stand_in):
+    program = """
+import ctypes
+from gpu_headroom.torch import use_pool
+use_pool()
+print(ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())))
+"""
+    not_initialized = "3\n"
+    assert python("-c", program, env=over_the_stand_in).stdout == not_initialized
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_with_no_driver_it_says_so():
     with pytest.raises(RuntimeError, match=r"NVIDIA driver|CUDA build"):
@@ -59,4 +64,4 @@ def test_with_no_compiler_it_says_so(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with pytest.raises(RuntimeError, match="needs a C\\+\\+20 compiler"):
-        _shim.build()
+        _shim.build("")

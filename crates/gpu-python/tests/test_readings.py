@@ -1,6 +1,8 @@
-"""Batches follow the readings, so that a job reaches the limit without running into it."""
+"""Batches follow an accelerator's readings, so that a job reaches the limit and not past it."""
 
-import itertools
+import sys
+import threading
+import types
 
 import pytest
 import torch
@@ -12,65 +14,77 @@ MIB = 1 << 20
 
 
 class Accelerator:
-    """A torch device module with 1 GiB, of which the model takes 200 MiB and an item 8."""
+    """1 GiB, of which the model takes 200 MiB and an item 8."""
 
-    def __init__(self, in_use, call_seconds):
-        self.in_use, self.call_seconds, self.peak, self.sizes = in_use, call_seconds, 0, []
+    def __init__(self, in_use=True):
+        self.in_use, self.peak, self.sizes = in_use, 200 * MIB, []
 
     def step(self, batch):
         self.in_use = True
         self.sizes.append(len(batch))
         if len(batch) > 103:
             raise torch.OutOfMemoryError(OUT_OF_MEMORY)
-        self.peak = (200 + 8 * len(batch)) * MIB
+        self.peak = max(self.peak, (200 + 8 * len(batch)) * MIB)
         return batch
 
-    def install(self, monkeypatch, name):
-        functions = {
-            "is_available": lambda: True,
-            "is_initialized": lambda: self.in_use,
-            "current_device": lambda: 0,
-            "synchronize": lambda _: None,
-            "empty_cache": lambda: None,
-            "mem_get_info": lambda _: (524 * MIB, 1024 * MIB),
-            "memory_reserved": lambda _: 500 * MIB,
-            "memory_allocated": lambda _: 200 * MIB,
-            "max_memory_allocated": lambda _: self.peak,
-            "reset_peak_memory_stats": lambda _: setattr(self, "peak", 200 * MIB),
-        }
-        module = type(name, (), functions)
-        monkeypatch.setattr(torch, name, module, raising=False)
-        monkeypatch.setattr("time.thread_time", itertools.count(0, 1e-4).__next__)
-        # Every call takes as long, so a larger batch always pays.
-        monkeypatch.setattr("time.perf_counter", lambda: len(self.sizes) * self.call_seconds)
+    def as_torch_module(self, used):
+        """Only the device `used` may be touched. There is no way to reset its statistics."""
+
+        def on_used(value):
+            return lambda index: value() if index == used else pytest.fail("the wrong device")
+
+        return types.SimpleNamespace(
+            is_available=lambda: True,
+            is_initialized=lambda: self.in_use,
+            current_device=lambda: 0,
+            device_count=lambda: 2,
+            empty_cache=lambda: None,
+            memory_reserved=lambda index: 500 * MIB * (index == used),
+            synchronize=on_used(lambda: None),
+            mem_get_info=on_used(lambda: (524 * MIB, 1024 * MIB)),
+            memory_allocated=on_used(lambda: 200 * MIB),
+            max_memory_allocated=on_used(lambda: self.peak),
+        )
 
 
 @pytest.mark.parametrize(
-    ("name", "in_use", "device"),
-    [("cuda", True, None), ("npu", False, None), ("npu", False, "npu:0")],
+    ("name", "in_use", "device", "used"),
+    [("cuda", True, None, 1), ("npu", False, None, 0), ("npu", False, "npu:1", 1)],
 )
-@pytest.mark.parametrize("call_seconds", [1, 1e-3])
-def test_torchs_statistics_size_the_batches(monkeypatch, name, in_use, device, call_seconds):
-    accelerator = Accelerator(in_use, call_seconds)
-    accelerator.install(monkeypatch, name)
+def test_torchs_statistics_size_the_batches(monkeypatch, name, in_use, device, used):
+    accelerator = Accelerator(in_use)
+    monkeypatch.setattr(torch, name, accelerator.as_torch_module(used), raising=False)
     map_batches(accelerator.step, range(2000), device=device)
     assert 90 <= max(accelerator.sizes) <= 103
 
 
-def test_the_processs_memory_sizes_the_batches(python):
-    program = """
-import re, resource, time, gpu_headroom
-data = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
-resource.setrlimit(resource.RLIMIT_DATA, (data + (128 << 20), -1))
-tried, done = [], []
-time.perf_counter = lambda: 60.0 * len(tried)
-def step(batch):
-    tried.append(len(batch))
-    work = b"x" * (len(batch) << 20)
-    done.append(len(batch))
-    return batch
-gpu_headroom.map_batches(step, range(800))
-print(tried == done, max(done))
-"""
-    never_failed, largest = python("-c", program).stdout.split()
-    assert never_failed == "True" and 32 <= int(largest) < 128
+def test_so_do_jaxs(monkeypatch):
+    def stats():
+        in_use = {"bytes_in_use": 200 * MIB, "peak_bytes_in_use": accelerator.peak}
+        return {"bytes_limit": 1024 * MIB, **in_use}
+
+    accelerator, device = Accelerator(), types.SimpleNamespace(platform="gpu", memory_stats=stats)
+    bridge = types.SimpleNamespace(
+        backends_are_initialized=lambda: True, local_devices=lambda: [device]
+    )
+    monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
+    map_batches(accelerator.step, range(2000))
+    assert 90 <= max(accelerator.sizes) <= 103
+
+
+def test_so_does_a_meter_of_the_users():
+    accelerator = Accelerator()
+
+    def lazily(batch):
+        accelerator.step(batch)
+        held.append(8 * MIB * len(batch))
+        return batch
+
+    def free():
+        # The sample after the call sees its memory, and the next one sees it gone.
+        is_sampler = threading.current_thread() is not threading.main_thread()
+        return 824 * MIB - (held.pop() if held and not is_sampler else 0)
+
+    held = []
+    map_batches(lazily, range(2000), meter=free)
+    assert 90 <= max(accelerator.sizes) <= 103

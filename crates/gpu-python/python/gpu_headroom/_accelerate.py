@@ -2,15 +2,24 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
-from gpu_headroom._loop import log
 from gpu_headroom._memory import release_cached_memory
+from gpu_headroom._peers import refuse_among_ranks
 from gpu_headroom._stderr import Watch
+
+log = logging.getLogger("gpu_headroom")
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_NONE_FOUND = "No executable batch size found, "
+_RESTART = (
+    "restarting `%s` from the top with a batch size of %d, since %d failed: %s. "
+    "What the failed call changed, such as weights, stays changed."
+)
 
 
 @overload
@@ -18,6 +27,8 @@ def find_executable_batch_size(
     function: Callable[Concatenate[int, P], R],
     starting_batch_size: int = 128,
     reduce_batch_size_fn: Callable[[], int] | None = None,
+    *,
+    alone: bool = False,
 ) -> Callable[P, R]: ...
 
 
@@ -26,6 +37,8 @@ def find_executable_batch_size(
     function: None = None,
     starting_batch_size: int = 128,
     reduce_batch_size_fn: Callable[[], int] | None = None,
+    *,
+    alone: bool = False,
 ) -> Callable[[Callable[Concatenate[int, P], R]], Callable[P, R]]: ...
 
 
@@ -33,12 +46,15 @@ def find_executable_batch_size(
     function: Callable[..., Any] | None = None,
     starting_batch_size: int = 128,
     reduce_batch_size_fn: Callable[[], int] | None = None,
+    *,
+    alone: bool = False,
 ) -> Callable[..., Any]:
     """Decorates `function`, whose first argument is a batch size, to run until a size fits.
 
     After each failure the size is what `reduce_batch_size_fn` returns, by default nine tenths of
-    the last. Later calls start from the size that worked. At zero it raises `RuntimeError`, or
-    the original error if lack of memory was only suspected.
+    the last. Each restart is a warning, and later calls start from the size that worked. Once the
+    size is zero or stops falling it raises `RuntimeError`, or the original error if lack of memory
+    was only suspected. One rank of several does not retry, unless it works `alone`.
 
     >>> @find_executable_batch_size(starting_batch_size=64)
     ... def train(batch_size, epochs):
@@ -48,18 +64,22 @@ def find_executable_batch_size(
     """
     if function is None:
         return lambda decorated: find_executable_batch_size(
-            decorated, starting_batch_size, reduce_batch_size_fn
+            decorated, starting_batch_size, reduce_batch_size_fn, alone=alone
         )
     size = starting_batch_size
+
+    def nine_tenths() -> int:
+        return int(size * 0.9)
 
     @functools.wraps(function)
     def retrying(*args: Any, **kwargs: Any) -> Any:
         nonlocal size
         _refuse_a_given_size(function, args)
         release_cached_memory()
-        failure, is_proven = None, True
+        if size <= 0:
+            raise RuntimeError(_NONE_FOUND + "reached zero.")
         with Watch() as watch:
-            while size > 0:
+            while True:
                 watch.begin_call()
                 try:
                     return function(size, *args, **kwargs)
@@ -67,25 +87,32 @@ def find_executable_batch_size(
                     verdict = watch.judge(error)
                     if not verdict.smaller_batch_can_help:
                         raise
-                    log.info("a batch of %d failed: %s", size, verdict)
-                    failure, is_proven = error, verdict.class_ != "suspected_oom"
+                    if not alone:
+                        refuse_among_ranks(error)
                     watch.release(error)
-                size = reduce_batch_size_fn() if reduce_batch_size_fn else int(size * 0.9)
-        if failure is None or is_proven:
-            raise RuntimeError("No executable batch size found, reached zero.") from failure
-        raise failure
+                    failed = size
+                    size = min(failed, (reduce_batch_size_fn or nine_tenths)())
+                    if not 0 < size < failed:
+                        if verdict.class_ == "suspected_oom":
+                            raise
+                        why = "reached zero." if size <= 0 else f"the size stays at {size}."
+                        raise RuntimeError(_NONE_FOUND + why) from error
+                log.warning(_RESTART, _name(function), size, failed, verdict.evidence)
 
     # Tools that read signatures would take the size for an argument that callers give.
     del retrying.__wrapped__
     return retrying
 
 
+def _name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
 def _refuse_a_given_size(function: Callable[..., Any], args: tuple[Any, ...]) -> None:
     try:
         inspect.signature(function).bind_partial(0, *args)
     except TypeError:
-        name = getattr(function, "__name__", function)
         raise TypeError(
-            f"Batch size was passed into `{name}` as the first argument when called. "
+            f"Batch size was passed into `{_name(function)}` as the first argument when called. "
             "Leave it out, since the decorator gives it."
         ) from None

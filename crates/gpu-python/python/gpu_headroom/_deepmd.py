@@ -4,19 +4,31 @@ Its sizes are public attributes that callers read and set, so they are kept here
 policy. What counts as running out, and what is released then, is as for `map_batches`.
 """
 
+import abc
+import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from gpu_headroom._failures import classify
-from gpu_headroom._loop import log
 from gpu_headroom._memory import has_accelerator
+from gpu_headroom._peers import refuse_among_ranks
+from gpu_headroom._rows import join
 from gpu_headroom._stderr import Watch
+
+log = logging.getLogger("gpu_headroom")
 
 R = TypeVar("R")
 
 _FIXED_SIZE_VARIABLE = "DP_INFER_BATCH_SIZE"
+_NO_CEILING = 2**31
+# DeePMD-kit's backends, apart from torch.
+_HAS_ACCELERATOR: dict[str, Callable[[Any], object]] = {
+    "jax": lambda jax: jax.default_backend() != "cpu",
+    "tensorflow": lambda tensorflow: tensorflow.config.get_visible_devices("GPU"),
+    "paddle": lambda paddle: paddle.device.get_device() != "cpu",
+}
 
 
 class OutOfMemoryError(Exception):
@@ -31,6 +43,7 @@ class AutoBatchSize:
     """Finds how many atoms fit in a batch, growing by `factor` and shrinking by it on failure.
 
     It grows only on an accelerator. `DP_INFER_BATCH_SIZE` sets a size that it never exceeds.
+    One rank of several does not retry, unless it works `alone`.
 
     Attributes:
         current_batch_size: The frames times atoms of the next batch.
@@ -39,7 +52,12 @@ class AutoBatchSize:
     """
 
     def __init__(
-        self, initial_batch_size: int = 1024, factor: float = 2.0, *, silent: bool = False
+        self,
+        initial_batch_size: int = 1024,
+        factor: float = 2.0,
+        *,
+        silent: bool = False,
+        alone: bool = False,
     ) -> None:
         if factor <= 1:
             raise ValueError(f"factor must be above 1, not {factor}")
@@ -47,11 +65,18 @@ class AutoBatchSize:
         size = fixed if fixed > 0 else initial_batch_size
         may_grow = fixed <= 0 and self.is_gpu_available()
         self.current_batch_size = self.maximum_working_batch_size = size
-        self.minimal_not_working_batch_size = 2**31 if may_grow else size + 1
+        self.minimal_not_working_batch_size = _NO_CEILING if may_grow else size + 1
         self.factor, self.silent, self.oom_retry_mode = factor, silent, False
         self._watch = Watch()
-        if fixed <= 0 and not may_grow and not silent:
-            log.warning("on a CPU, batches stay at %d atoms; set %s", size, _FIXED_SIZE_VARIABLE)
+        self._is_alone = alone
+        self._presumed_ceiling = size + 1 if fixed <= 0 and not may_grow else None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # `DeepEval` wants an instance of its backend's class, which it imports only after this
+        # object was made. Its `isinstance` asks here first.
+        _register_with_deepmd()
+        return type(self)
 
     def execute(
         self, callable: Callable[[int, int], tuple[int, R]], start_index: int, natoms: int
@@ -70,6 +95,8 @@ class AutoBatchSize:
                 verdict = watch.judge(error)
                 if not self._is_lack_of_memory(error, verdict.smaller_batch_can_help):
                     raise
+                if not self._is_alone:
+                    refuse_among_ranks(error)
                 self._lower_ceiling()
                 if self.minimal_not_working_batch_size <= atoms:
                     if verdict.class_ == "suspected_oom":
@@ -81,6 +108,7 @@ class AutoBatchSize:
                 if self.oom_retry_mode:
                     raise _also_deepmds(RetrySignal, "batch_size") from error
                 return 0, None
+        self._look_again_for_accelerator()
         used, size = frames * natoms, self.current_batch_size
         self.maximum_working_batch_size = max(self.maximum_working_batch_size, used)
         was_full = used + natoms > size
@@ -114,15 +142,23 @@ class AutoBatchSize:
             if frames:
                 done += frames
                 parts.append(result)
-        return _join(parts)
+        joined = join(parts)
+        return joined[0] if isinstance(joined, tuple) and len(joined) == 1 else joined
 
     def is_gpu_available(self) -> bool:
-        """Whether torch has an accelerator, where batches may grow until they fail."""
-        return has_accelerator()
+        """Whether a framework that is imported has an accelerator, where batches may grow."""
+        loaded = ((sys.modules.get(name), ask) for name, ask in _HAS_ACCELERATOR.items())
+        return has_accelerator() or any(module and ask(module) for module, ask in loaded)
 
     def is_oom_error(self, e: Exception) -> bool:
-        """Whether a smaller batch can help. Where a subclass overrides this, it alone decides."""
-        return classify(e).smaller_batch_can_help
+        """Whether a smaller batch can help. Where a subclass overrides this, it alone decides.
+
+        As DeePMD-kit's does, it empties torch's CUDA cache before it says yes.
+        """
+        can_help = classify(e).smaller_batch_can_help
+        if can_help and (torch := sys.modules.get("torch")):
+            torch.cuda.empty_cache()
+        return can_help
 
     def set_oom_retry_mode(self, enable: bool) -> None:
         """Has `execute` raise `RetrySignal` after it has shrunk the batch."""
@@ -131,6 +167,17 @@ class AutoBatchSize:
     def _is_lack_of_memory(self, error: Exception, with_stderr: bool) -> bool:
         is_overridden = type(self).is_oom_error is not AutoBatchSize.is_oom_error
         return self.is_oom_error(error) if is_overridden else with_stderr
+
+    def _look_again_for_accelerator(self) -> None:
+        """The framework may not have been imported before the first batch."""
+        ceiling, self._presumed_ceiling = self._presumed_ceiling, None
+        if ceiling != self.minimal_not_working_batch_size:
+            return
+        if self.is_gpu_available():
+            self.minimal_not_working_batch_size = _NO_CEILING
+        elif not self.silent:
+            size = self.current_batch_size
+            log.warning("on a CPU, batches stay at %d atoms; set %s", size, _FIXED_SIZE_VARIABLE)
 
     def _lower_ceiling(self) -> None:
         ceiling = min(self.minimal_not_working_batch_size, self.current_batch_size)
@@ -152,24 +199,16 @@ def _fixed_size() -> int:
         raise ValueError(f"{_FIXED_SIZE_VARIABLE} must be a whole number, not {text!r}") from None
 
 
+def _register_with_deepmd() -> None:
+    base: Any = getattr(sys.modules.get("deepmd.utils.batch_size"), "AutoBatchSize", None)
+    if isinstance(base, abc.ABCMeta):
+        backends: list[Any] = base.__subclasses__()
+        for theirs in (base, *backends):
+            if theirs.__module__.startswith("deepmd."):
+                theirs.register(AutoBatchSize)
+
+
 def _also_deepmds(ours: type[Exception], module: str) -> type[Exception]:
     """A program that catches deepmd's class has imported it."""
     theirs = getattr(sys.modules.get(f"deepmd.utils.{module}"), ours.__name__, None)
     return ours if theirs is None else type(ours.__name__, (ours, theirs), {})
-
-
-def _join(parts: Sequence[Any]) -> Any:
-    first = parts[0]
-    if isinstance(first, dict):
-        return {key: _join([part[key] for part in parts]) for key in first}
-    if isinstance(first, tuple):
-        joined = tuple(_join(column) for column in zip(*parts, strict=True))
-        return joined[0] if len(joined) == 1 else joined
-    if hasattr(first, "__array_namespace__"):
-        return first.__array_namespace__().concat(list(parts), axis=0)
-    # torch, Paddle and NumPy 1 do not name their namespace.
-    for kind in type(first).__mro__:
-        library = sys.modules.get(kind.__module__.partition(".")[0])
-        if concat := getattr(library, "concat", None) or getattr(library, "concatenate", None):
-            return concat(list(parts), axis=0)
-    raise RuntimeError(f"results must be arrays, not {type(first).__name__}")

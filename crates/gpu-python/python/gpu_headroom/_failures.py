@@ -1,10 +1,26 @@
 """Reading an exception, and letting go of what it holds."""
 
+import logging
 import traceback
 from collections.abc import Iterator
 
 from gpu_headroom import _native
 from gpu_headroom._native import Verdict
+
+log = logging.getLogger("gpu_headroom")
+
+# Python raises these for a mistake in the program, and no library for a device's failure.
+_MISTAKES = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    ImportError,
+    LookupError,
+    NameError,
+    NotImplementedError,
+    TypeError,
+    ValueError,
+)
 
 
 def classify(failure: BaseException | str | bytes, /) -> Verdict:
@@ -24,6 +40,28 @@ def classify(failure: BaseException | str | bytes, /) -> Verdict:
     return _native.classify(None, failure)
 
 
+def judge(error: BaseException, stderr: bytes, outer: BaseException | None = None) -> Verdict:
+    """The verdict on a call that raised `error`, and wrote `stderr` while it ran.
+
+    A call may log a failure that it has handled. So stderr speaks only for an exception that says
+    nothing itself, and is proof only if that exception is a known disguise.
+    """
+    message = describe(error, outer)
+    alone = _native.classify(message, b"")
+    if not stderr or speaks_for_itself(error, alone):
+        return alone
+    verdict = _native.classify(message, stderr)
+    is_hearsay = alone.class_ == "other" and verdict.class_ in ("device_oom", "host_oom")
+    return verdict._suspected() if is_hearsay else verdict
+
+
+def speaks_for_itself(error: BaseException, verdict: Verdict) -> bool:
+    """Whether the `verdict` on the exception alone is final."""
+    if verdict.class_ == "other":
+        return type(error).__module__ == "builtins" and isinstance(error, _MISTAKES)
+    return verdict.class_ != "suspected_oom"
+
+
 def chain(error: BaseException, outer: BaseException | None = None) -> Iterator[BaseException]:
     """The error and all that led to it, once each, outermost first.
 
@@ -33,12 +71,17 @@ def chain(error: BaseException, outer: BaseException | None = None) -> Iterator[
     while waiting:
         link = waiting.pop()
         yield link
-        members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+        members = getattr(link, "exceptions", ()) if "ExceptionGroup" in _ancestry(link) else ()
         context = None if link.__context__ is outer else link.__context__
         for earlier in (context, link.__cause__, *members):
             if earlier is not None and id(earlier) not in seen:
                 seen.add(id(earlier))
                 waiting.append(earlier)
+
+
+def _ancestry(error: BaseException) -> str:
+    """By name, since on Python 3.10 exception groups come from a package."""
+    return " ".join(kind.__name__ for kind in type(error).__mro__)
 
 
 def describe(error: BaseException, outer: BaseException | None = None) -> str:
@@ -58,6 +101,11 @@ def _headline(error: BaseException) -> str:
     return f"{module}{kind.__name__}: {message}".removesuffix(": ")
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """`BaseException.add_note`, which Python 3.10 lacks."""
+    error.__dict__.setdefault("__notes__", []).append(note)
+
+
 def drop_tracebacks(error: BaseException, outer: BaseException | None = None) -> None:
     """Frees the failed call's tensors, and keeps each traceback as text in a note.
 
@@ -65,5 +113,5 @@ def drop_tracebacks(error: BaseException, outer: BaseException | None = None) ->
     """
     for link in chain(error, outer):
         if (trace := link.__traceback__) is not None:
-            link.add_note("".join(["Raised at:\n", *traceback.format_tb(trace)]).rstrip())
+            add_note(link, "".join(["Raised at:\n", *traceback.format_tb(trace)]).rstrip())
             link.__traceback__ = None

@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import sys
 
 from gpu_headroom import _native
 
@@ -14,9 +13,9 @@ _WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-n
 def compile_mode(mode: str, device: object = None) -> str:
     """`mode` for `torch.compile`, or its twin without CUDA graphs where those are unsafe.
 
-    They are unsafe below sm_80, unless `HEADROOM_FORCE_GRAPHS=1`, and under `use_pool()`. The gate
-    fails open: with no torch, no device or a probe that fails, `mode` is returned as it is.
-    `device` is a CUDA device as torch takes it, by default the current one.
+    They are unsafe below sm_80, unless `HEADROOM_FORCE_GRAPHS=1`. The gate fails open: with no
+    torch, no device or a probe that fails, `mode` is returned as it is. `device` is a CUDA device
+    as torch takes it, by default the current one.
     """
     if mode not in _WITHOUT_GRAPHS or _allows_graphs(device):
         return mode
@@ -25,8 +24,6 @@ def compile_mode(mode: str, device: object = None) -> str:
 
 
 def _allows_graphs(device: object) -> bool:
-    if (pool := sys.modules.get("gpu_headroom.torch._pool")) and pool.is_in_use():
-        return False
     try:
         torch = importlib.import_module("torch")
         # A ROCm build answers for AMD devices too, in their own numbering.

@@ -1,187 +1,186 @@
-"""Readings of memory: torch's statistics for an accelerator, or else the process's."""
+"""Readings of memory, on the host and on the accelerator in use, and giving cached memory back."""
 
-import ctypes
+import contextlib
 import gc
 import re
-import resource
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from gpu_headroom import _native
+from gpu_headroom._gauges import Gauge, JaxDevice, Marks, Sampled, TorchDevice
+from gpu_headroom._host import fenced
 
-T = TypeVar("T")
+Room = tuple[int | None, bool, int | None, int | None]
+Peaks = tuple[int | None, int | None]
 
-# The bytes that a batch may use, and whether a limit sets that, as opposed to other processes.
-Room = tuple[int, bool]
-
-# torch's modules for them. ROCm goes by `cuda`.
+# torch's modules for accelerators. ROCm goes by `cuda`.
 _ACCELERATORS = ("cuda", "npu", "xpu")
-# A context and the vendor's libraries take memory outside the allocator. More is someone else's.
-_OWN_OVERHEAD = 3 << 29
-# Readings are spaced so that they take at most this share of the time.
-_TIME_SHARE = 0.02
-
-_malloc_trim: Callable[[ctypes.c_size_t], int] | None
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+# Some sandboxes and allocators give no readings, and a job can do without.
+_NO_READING = (OSError, RuntimeError, KeyError, TypeError)
+_ANY_AMOUNT = (1 << 64) - 1
+# A full collection walks every result so far, so it may take only this share of the time.
+_COLLECTING_SHARE = 0.1
 
 
-def _backends() -> list[Any]:
+def _backends() -> dict[str, Any]:
     """torch's accelerator modules, if the program has imported it."""
     torch = sys.modules.get("torch")
     # torch takes microseconds to say that it lacks an attribute.
     names = vars(torch) if torch else {}
-    return [names[name] for name in _ACCELERATORS if name in names]
+    return {name: names[name] for name in _ACCELERATORS if name in names}
 
 
 def has_accelerator() -> bool:
-    return any(backend.is_available() for backend in _backends())
+    return any(backend.is_available() for backend in _backends().values())
 
 
-def release_cached_memory() -> None:
+def devices_in_use() -> list[tuple[str, int]]:
+    """Where torch holds memory. That need not be its current device, which may have no context."""
+    return [
+        (name, index)
+        for name, backend in _backends().items()
+        if backend.is_initialized()
+        for index in range(getattr(backend, "device_count", lambda: 1)())
+        if backend.memory_reserved(index) > 0
+    ]
+
+
+class _Collector:
+    """Frees the reference cycles of a failed call, at a cost that does not grow with the job."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def collect(self, *, is_needed: bool) -> None:
+        start = time.process_time()
+        if is_needed or start >= self._due:
+            gc.collect()
+            self._due = start + (time.process_time() - start) / _COLLECTING_SHARE
+        else:
+            gc.collect(1)
+
+
+_collector = _Collector()
+
+
+def release_cached_memory(*, thoroughly: bool = True) -> None:
     """Collects reference cycles, and has the allocators give back what they hold idle."""
-    gc.collect()
-    for backend in _backends():
+    _collector.collect(is_needed=thoroughly)
+    for backend in _backends().values():
         if backend.is_initialized():
             backend.empty_cache()
-    _trim_heap()
-
-
-def _trim_heap() -> None:
-    if _malloc_trim is not None:
-        _malloc_trim(ctypes.c_size_t(0))
-
-
-class _Host:
-    def room(self) -> Room:
-        free, total = _native.host_memory()
-        # Passing a resource limit is an error. Passing any other may be a kill.
-        limits = (resource.RLIMIT_DATA, resource.RLIMIT_AS)
-        return free, any(resource.getrlimit(limit)[0] == total for limit in limits)
-
-    def reset_peak(self) -> int:
-        # Memory that malloc holds idle would serve the call without showing in its peak.
-        _trim_heap()
-        Path("/proc/self/clear_refs").write_bytes(b"5")
-        return self.peak()
-
-    def peak(self) -> int:
-        """Less the pages of mapped files, which the kernel can drop."""
-        status = Path("/proc/self/status").read_bytes()
-        kibibytes = dict(re.findall(rb"(VmHWM|RssFile):\s*(\d+)", status))
-        return (int(kibibytes[b"VmHWM"]) - int(kibibytes[b"RssFile"])) << 10
-
-    def synchronize(self) -> None:
-        pass
-
-
-class _Accelerator:
-    def __init__(self, backend: Any, index: int) -> None:
-        self._backend, self._index = backend, index
-
-    def room(self) -> Room:
-        free, total = self._backend.mem_get_info(self._index)
-        reserved = self._backend.memory_reserved(self._index)
-        fraction = getattr(self._backend, "get_per_process_memory_fraction", lambda _: 1.0)
-        budget, reachable = int(total * fraction(self._index)), free + reserved
-        available = min(budget, reachable) - self._backend.memory_allocated(self._index)
-        return max(available, 0), budget <= reachable + _OWN_OVERHEAD
-
-    def reset_peak(self) -> int:
-        self._backend.reset_peak_memory_stats(self._index)
-        return self.peak()
-
-    def peak(self) -> int:
-        return int(self._backend.max_memory_allocated(self._index))
-
-    def synchronize(self) -> None:
-        self._backend.synchronize(self._index)
-
-
-def _named_accelerator(device: str) -> _Accelerator | None:
-    kind, _, index = device.partition(":")
-    if kind == "cpu":
-        return None
-    backend: Any = getattr(sys.modules.get("torch"), kind, None) if kind in _ACCELERATORS else None
-    if backend is None or not backend.is_available() or not re.fullmatch(r"\d*", index):
-        raise ValueError(f"device must be 'cpu' or an accelerator that torch has, not {device!r}")
-    return _Accelerator(backend, int(index) if index else backend.current_device())
+    _native.release_heap()
 
 
 class Meter:
-    """Reads the memory of `device`. With none, that is the host's until torch uses an accelerator.
+    """Reads the host's memory, and that of `device`: by default whichever the step comes to use.
 
-    `on_accelerator` is called once, before the first reading of an accelerator.
+    `free` replaces the device's figures with the user's.
     """
 
-    def __init__(self, device: str | None, on_accelerator: Callable[[], None]) -> None:
-        self._source: _Host | _Accelerator = _Host()
-        self._is_looking, self._on_accelerator = device is None, on_accelerator
-        self._room: Room | None = None
-        self._due = self._cost = 0.0
-        self._is_fresh = False
-        self._base: int | None = None
-        self._largest = 0
-        if device is not None and (named := _named_accelerator(device)):
-            self._move_to(named)
+    def __init__(self, device: str | None, free: Callable[[], int] | None = None) -> None:
+        self._host = _native.HostMeter()
+        self._is_looking = device is None and free is None
+        self._torch_devices: list[tuple[str, int]] = []
+        self._gauge: Gauge | None = None
+        self._belt = _Belt()
+        if free is not None:
+            self._gauge = Sampled(free)
+        elif device is not None and device != "cpu":
+            self._gauge = self._named(device)
 
     def room(self) -> Room | None:
         self._look_for_accelerator()
-        self._is_fresh = time.perf_counter() >= self._due
-        if self._is_fresh:
-            self._room = self._read(self._source.room)
-        return self._room
+        host = self._host.room()
+        if self._gauge is not None:
+            with contextlib.suppress(*_NO_READING):
+                return *self._gauge.room(), host and host[2], _ANY_AMOUNT
+        return host and self._belt.adjust(host)
 
-    def expire(self) -> None:
-        """Makes the next reading a new one, however recent the last."""
-        self._due = 0.0
-
-    def begin_call(self, size: int) -> None:
-        is_news = self._is_fresh or size > self._largest
-        self._base = self._read(self._source.reset_peak) if is_news else None
-        self._largest = max(self._largest, size)
+    def begin_call(self, *, is_alone: bool = False) -> None:
+        """`is_alone` says that the batch is of one item."""
+        self._belt.fasten(is_alone=is_alone)
+        self._host.begin()
+        if self._gauge is not None:
+            with contextlib.suppress(*_NO_READING):
+                self._gauge.begin()
 
     def synchronize(self) -> None:
         """Waits for the call's queued work, which may be where it fails."""
         self._look_for_accelerator()
-        self._source.synchronize()
+        for name, index in self._torch_devices:
+            _backends()[name].synchronize(index)
 
-    def end_call(self) -> int | None:
-        """The most bytes that the call used, if it was measured."""
-        peak = None if self._base is None else self._read(self._source.peak)
-        if self._cost:
-            self._due, self._cost = time.perf_counter() + self._cost / _TIME_SHARE, 0.0
-        return None if peak is None or self._base is None else max(peak - self._base, 0)
+    def end_call(self, *, has_failed: bool = False) -> Peaks:
+        """The most that the call took, under the limit that refuses and the one that kills."""
+        peak, host_peak = self._host.end()
+        self._belt.unfasten(None if has_failed else host_peak)
+        if self._gauge is not None:
+            peak = None
+            with contextlib.suppress(*_NO_READING):
+                peak = self._gauge.end()
+        return peak, host_peak
 
     def _look_for_accelerator(self) -> None:
-        for backend in _backends() if self._is_looking else ():
-            if backend.is_initialized():
-                self._move_to(_Accelerator(backend, backend.current_device()))
-                return
+        if not self._is_looking:
+            return
+        if (devices := devices_in_use()) and devices != self._torch_devices:
+            self._gauge = self._follow(devices)
+        elif self._gauge is None and (jax_devices := _jax_accelerators()):
+            self._gauge = Marks([JaxDevice(device) for device in jax_devices])
 
-    def _move_to(self, accelerator: _Accelerator) -> None:
-        self._source, self._is_looking, self._largest = accelerator, False, 0
-        self._base, self._due, self._cost = None, 0.0, 0.0
-        self._on_accelerator()
+    def _follow(self, devices: list[tuple[str, int]]) -> Gauge:
+        self._torch_devices = devices
+        return Marks([TorchDevice(_backends()[name], index) for name, index in devices])
 
-    def _read(self, reading: Callable[[], T]) -> T | None:
-        """A job can do without readings, and some sandboxes and allocators give none."""
-        start = time.thread_time()
+    def _named(self, device: str) -> Gauge:
+        kind, _, index = device.partition(":")
+        backend = _backends().get(kind)
+        if backend is not None and backend.is_available() and re.fullmatch(r"\d*", index):
+            return self._follow([(kind, int(index) if index else backend.current_device())])
         try:
-            return reading()
-        except (OSError, RuntimeError, KeyError):
-            return None
-        finally:
-            self._cost += time.thread_time() - start
+            return Sampled(_native.Device(device).free)
+        except (ValueError, RuntimeError) as error:
+            message = f"device must be 'cpu' or an accelerator that is there, not {device!r}"
+            raise ValueError(message) from error
 
 
-class NoMeter(Meter):
-    """For a policy that goes by outcomes alone."""
+def _jax_accelerators() -> list[Any]:
+    """Asking JAX for its devices would start them, so they are listed only once it has."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    if bridge is None or not getattr(bridge, "backends_are_initialized", bool)():
+        return []
+    return [device for device in bridge.local_devices() if device.platform != "cpu"]
+
+
+class _Belt:
+    """Lets a job find out whether a cost is fixed, where the test could otherwise kill it.
+
+    If one item takes over half of a cgroup's room, two may take no more, or twice that. So the
+    larger batch is tried under a resource limit, which turns the kill into an error.
+    """
 
     def __init__(self) -> None:
-        super().__init__("cpu", lambda: None)
+        self._alone_peaks = [0, 0]
+        self._room: int | None = None
+        self._has_dared = self._is_alone = False
+        self._fence = contextlib.ExitStack()
 
-    def _read(self, reading: Callable[[], T]) -> T | None:
-        return None
+    def adjust(self, room: Room) -> Room:
+        _, _, fatal, ample = room
+        is_stuck = fatal is not None and ample is None and 2 * min(self._alone_peaks) > fatal
+        self._room = fatal if is_stuck and not self._has_dared else None
+        return room if self._room is None else (self._room, True, None, None)
+
+    def fasten(self, *, is_alone: bool) -> None:
+        self._is_alone = is_alone
+        if self._room is not None and not is_alone:
+            self._fence.enter_context(fenced(self._room))
+
+    def unfasten(self, peak: int | None) -> None:
+        self._fence.close()
+        if peak is not None:
+            self._has_dared |= self._room is not None
+            self._alone_peaks = [self._alone_peaks[1], peak if self._is_alone else 0]

@@ -1,19 +1,20 @@
 """Hearing what native code writes to stderr during a call, without hiding it."""
 
 import collections
-import logging
+import contextlib
+import mmap
 import os
 import sys
 import threading
 import weakref
 from pathlib import Path
-from typing import Self
 
 from gpu_headroom import _native
-from gpu_headroom._failures import describe, drop_tracebacks
+from gpu_headroom._failures import drop_tracebacks, judge, log
 from gpu_headroom._memory import release_cached_memory
 
-log = logging.getLogger("gpu_headroom")
+# Held back during a call, since judging a failure takes some memory while the call still has all.
+_SPARE_BYTES = 1 << 20
 
 # The relay loads the extension alone, which takes a few milliseconds.
 _RELAY = "import sys; sys.path.append(sys.argv[1]); import _native; _native.serve_tap()"
@@ -34,6 +35,9 @@ class _Relay:
     def engage(self) -> None:
         with self._lock:
             self._listeners += 1
+            # In a program that began with no stderr, descriptor 2 is one of its own files.
+            if sys.__stderr__ is None or sys.__stderr__.closed:
+                return
             try:
                 if self._listeners == 1 and not (self._tap and self._tap.resume()):
                     self._tap = _native.Tap(sys.executable, _RELAY_ARGUMENTS)
@@ -88,16 +92,18 @@ class Watch:
         self._relay: _Relay | None = None
         self._outer: BaseException | None = None
         self._mark = 0
+        self._spare: mmap.mmap | None = None
 
     def __reduce__(self) -> tuple[type["Watch"], tuple[()]]:
         return Watch, ()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Watch":
         if self._relay is None or not self._relay.is_ours():
+            _native.prepare_classifier()
             with _relays_lock:
                 self._relay = _relays.setdefault(os.getpid(), _Relay())
         self._relay.engage()
-        self._outer = sys.exception()
+        self._outer = sys.exc_info()[1]
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -108,13 +114,17 @@ class Watch:
     def begin_call(self) -> None:
         assert self._relay is not None
         self._mark = self._relay.mark()
+        if self._spare is None:
+            with contextlib.suppress(OSError):
+                self._spare = mmap.mmap(-1, _SPARE_BYTES, flags=mmap.MAP_PRIVATE)
 
     def judge(self, error: Exception) -> _native.Verdict:
         """The verdict on the error and on what was written since the call began."""
         assert self._relay is not None
-        return _native.classify(describe(error, self._outer), self._relay.since(self._mark))
+        self._spare = None
+        return judge(error, self._relay.since(self._mark), self._outer)
 
-    def release(self, error: Exception) -> None:
+    def release(self, error: BaseException, *, thoroughly: bool = True) -> None:
         """Frees all that the failed call took, ahead of a retry."""
         drop_tracebacks(error, self._outer)
-        release_cached_memory()
+        release_cached_memory(thoroughly=thoroughly)
