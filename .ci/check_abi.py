@@ -37,6 +37,8 @@ class Translator:
             return f"{self.type(pointer[2])} {pointer[1].removeprefix('mut')}*"
         if array := re.fullmatch(r"\[(.+); (\w+)\]", rust):
             return f"std::array<{self.type(array[1])}, {array[2]}>"
+        if rust == "()":
+            return "void"
         if rust.startswith("Option<"):  # a function pointer that may be null
             return "void*"
         name = rust.rpartition("::")[2]

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compares the pool with PyTorch's caching allocator over a folder of traces.
 
-Prints each figure with its target as Markdown, draws the plot for docs/pool.md, and exits with 1
+Prints each figure with its target as Markdown, can draw a plot, and exits with 1
 if a target is missed. It needs matplotlib, and a release build of gpu-headroom and xtask.
 """
 
@@ -125,12 +125,12 @@ def trace_figures(rows: Sequence[Row]) -> list[Figure]:
     excess = max(row.ours["min_capacity"] / row.torch_best("min_capacity") for row in rows)
     tight = "at expandable segments' smallest capacity"
     figures = [
-        Figure("smallest capacity / live", mean(lambda row: over_live(row.ours)), 1.012),
+        Figure("smallest capacity / live", mean(lambda row: over_live(row.ours)), 1.0105),
         Figure("smallest capacity / PyTorch's better mode, worst trace", excess, 1.002),
         Figure(
             "smallest capacity / live, with --segments",
             mean(lambda row: over_live(row.segments)),
-            mean(lambda row: over_live(row.default)),
+            1.03,
         ),
         Figure(
             "peak reserved / live, unlimited",
@@ -138,7 +138,7 @@ def trace_figures(rows: Sequence[Row]) -> list[Figure]:
             mean(lambda row: over_live(row.expandable, "peak_reserved")),
             strict=True,
         ),
-        Figure("times faster on the traces", mean(Row.speedup), 10, at_least=True),
+        Figure("times faster on the traces", mean(Row.speedup), 12, at_least=True),
         Figure("map calls, unlimited", ours("unlimited", "map"), theirs("unlimited", "map")),
         Figure("map calls on a warm repeat", ours("warm_repeat", "map"), 0),
         Figure(
@@ -155,9 +155,10 @@ def trace_figures(rows: Sequence[Row]) -> list[Figure]:
 
 
 def micro_figures(times: dict[str, tuple[float, float]]) -> list[Figure]:
-    speedups = [torch / ours for ours, torch in times.values()]
+    # PyTorch's threads wait for each other, so those rows would flatter the mean.
+    speedups = [torch / ours for key, (ours, torch) in times.items() if "threads" not in key]
     return [
-        Figure("times faster over bench-pool", geometric_mean(speedups), 10, at_least=True),
+        Figure("times faster over bench-pool", geometric_mean(speedups), 12, at_least=True),
         Figure("times faster on bench-pool's worst row", min(speedups), 5, at_least=True),
     ]
 

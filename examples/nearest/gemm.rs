@@ -3,6 +3,7 @@
 use anyhow::bail;
 use gpu_headroom::cuda::cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use gpu_headroom::cuda::cudarc::cublas::{Gemm as _, GemmConfig};
+use gpu_headroom::opencl::{self, Kernel, Launch, Program};
 use gpu_headroom::{Buffer, Error, ErrorKind, Gpu, Result, Stream, cuda, host};
 use matrixmultiply::sgemm;
 use rayon::prelude::*;
@@ -10,9 +11,14 @@ use rayon::prelude::*;
 /// The rows of a tile, which is what one task on the host takes from each matrix.
 const TILE: usize = 256;
 
+/// On OpenCL, the queries that one thread takes, and the threads of a work-group.
+const STRIP: u32 = 8;
+const GROUP: u32 = 64;
+
 pub(crate) enum Gemm {
     Host,
     Cuda,
+    OpenCl(Kernel),
 }
 
 impl Gemm {
@@ -20,7 +26,11 @@ impl Gemm {
         match gpu.info().backend {
             "host" => Ok(Self::Host),
             "cuda" => Ok(cuda::lend(&gpu.stream()?, |lender| lender.blas().map(|_| Self::Cuda))?),
-            _ => bail!("this example has kernels only for host and cuda"),
+            "opencl" => {
+                let (source, options) = (include_str!("products.cl"), format!("-DSTRIP={STRIP}"));
+                Ok(Self::OpenCl(Program::build(gpu, source, &options)?.kernel("products")?))
+            }
+            _ => bail!("this example has kernels only for host, cuda and opencl"),
         }
     }
 
@@ -38,7 +48,7 @@ impl Gemm {
             Self::Host => host::launch(on, matrix, move |matrix| {
                 matrix.par_chunks_mut(TILE * depth).for_each(|tile| transpose(tile, depth));
             }),
-            Self::Cuda => Ok(()),
+            Self::Cuda | Self::OpenCl(_) => Ok(()),
         }
     }
 
@@ -63,16 +73,33 @@ impl Gemm {
                 // SAFETY: the three buffers have the sizes in `config`.
                 unsafe { blas.gemm(config, &points, &queries, &mut out) }.map_err(cuda::error)
             })?,
+            Self::OpenCl(kernel) => opencl::lend(on, |lender| {
+                let [rows, width, depth] =
+                    in_32_bits([rows, width, depth])?.map(i32::cast_unsigned);
+                let (queries, points) = (lender.read(queries)?, lender.read(points)?);
+                let out = lender.write(&mut out)?;
+                let shape =
+                    Launch::new([width.div_ceil(GROUP), rows.div_ceil(STRIP), 1], [GROUP, 1, 1]);
+                // SAFETY: the kernel takes these arguments, and the buffers have those sizes.
+                unsafe {
+                    kernel.launch(lender, shape, &[&queries, &points, &out, &rows, &width, &depth])
+                }
+            })?,
         }
         Ok(out)
     }
 }
 
+fn in_32_bits(sizes: [usize; 3]) -> Result<[i32; 3]> {
+    match sizes.map(i32::try_from) {
+        [Ok(rows), Ok(width), Ok(depth)] => Ok([rows, width, depth]),
+        _ => Err(Error::new(ErrorKind::TooLarge, "a dimension does not fit 32 bits")),
+    }
+}
+
 /// cuBLAS is column-major, so it sees each matrix transposed and computes the transposed product.
 fn cublas_config(rows: usize, width: usize, depth: usize) -> Result<GemmConfig<f32>> {
-    let [Ok(n), Ok(m), Ok(k)] = [rows, width, depth].map(i32::try_from) else {
-        return Err(Error::new(ErrorKind::TooLarge, "a dimension does not fit 32 bits"));
-    };
+    let [n, m, k] = in_32_bits([rows, width, depth])?;
     let (transa, transb) = (CUBLAS_OP_T, CUBLAS_OP_N);
     Ok(GemmConfig { transa, transb, m, n, k, alpha: 1.0, lda: k, ldb: k, beta: 0.0, ldc: m })
 }

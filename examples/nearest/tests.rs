@@ -45,10 +45,14 @@ fn folder_with(data: &Points, queries: &Points) -> TempDir {
 }
 
 fn nearest(folder: &TempDir, k: usize, memory: &str) -> Result<Vec<i64>> {
+    nearest_on("host", folder, k, memory)
+}
+
+fn nearest_on(backend: &str, folder: &TempDir, k: usize, memory: &str) -> Result<Vec<i64>> {
     let path = |name| folder.path().join(name);
     let files = ["data", "queries", "out"].map(|name| format!("--{name}={}", path(name).display()));
-    let flags =
-        ["nearest", "--backend=host", "--memory", memory, "-k", &k.to_string()].map(String::from);
+    let flags = ["nearest", "--backend", backend, "--memory", memory, "-k", &k.to_string()]
+        .map(String::from);
     let _turn = DEVICE.lock();
     run(Args::try_parse_from(flags.into_iter().chain(files))?)?;
     Ok(NpyFile::new(File::open(path("out"))?)?.into_vec()?)
@@ -66,6 +70,16 @@ fn brute_force(data: &Points, queries: &Points, k: usize) -> Vec<i64> {
 
 #[test]
 fn awkward_data_gives_the_exact_neighbours_in_many_batches() {
+    assert_exact_on("host");
+}
+
+#[test]
+#[ignore = "needs an OpenCL driver; .ci/opencl runs it"]
+fn the_opencl_kernels_give_the_same() {
+    assert_exact_on("opencl");
+}
+
+fn assert_exact_on(backend: &str) {
     type Place = fn(usize, f64) -> f64;
     let kinds: [(&str, Place); 7] = [
         ("plain", |_, x| x),
@@ -78,7 +92,7 @@ fn awkward_data_gives_the_exact_neighbours_in_many_batches() {
     ];
     for (kind, place) in kinds {
         let (data, queries) = (points(600, 1, place), points(40, 2, place));
-        let found = nearest(&folder_with(&data, &queries), 7, "64KiB").unwrap();
+        let found = nearest_on(backend, &folder_with(&data, &queries), 7, "64KiB").unwrap();
         assert_eq!(found, brute_force(&data, &queries, 7), "{kind}");
     }
 }

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, bail, ensure};
-use gpu_headroom::{DriverKind, Gpu, GpuBuilder, parse_size};
+use gpu_headroom::{DeviceInfo, DriverKind, Gpu, GpuBuilder, parse_size};
 
 /// The flags that choose a device.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -38,7 +38,9 @@ impl DeviceArgs {
             return open(&name.to_lowercase()).with_context(|| format!("cannot run on {name}"));
         }
         for backend in gpu_headroom::backends()? {
-            if backend.priority().is_some() && backend.probe().is_ok() {
+            // The host's own kernels are the better way to a CPU.
+            let is_fit = |devices: Vec<DeviceInfo>| devices[0].driver != DriverKind::Cpu;
+            if backend.priority().is_some() && backend.probe().is_ok_and(is_fit) {
                 match open(backend.name()) {
                     Ok(opened) => return Ok(opened),
                     Err(why) => note(format_args!("not using {}: {why:#}", backend.name())),

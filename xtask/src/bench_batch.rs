@@ -22,7 +22,7 @@ use table::Summary;
 /// Replay simulated batch jobs
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A file of scenarios, as described in docs/batch-benchmark.md
+    /// A file of scenarios, such as xtask/src/bench_batch/scenarios.json
     #[arg(required_unless_present = "generate", conflicts_with = "generate")]
     scenarios: Option<PathBuf>,
     /// Draw this many jobs of each kind, and run each with and without noise

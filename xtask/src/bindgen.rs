@@ -21,6 +21,7 @@ const FUNCTIONS: &[&str] = &[
     "aclInit",
     "aclmdlRICaptureBegin",
     "aclmdlRICaptureEnd",
+    "aclmdlRICaptureGetInfo",
     "aclmdlRIDestroy",
     "aclmdlRIExecuteAsync",
     "aclrtCreateEventExWithFlag",

@@ -6,6 +6,7 @@ mod bench_pool;
 mod bindgen;
 mod bundle;
 mod conformance;
+mod sanitize;
 mod stress;
 
 use std::process::ExitCode;
@@ -18,6 +19,7 @@ use clap::Parser;
 enum Command {
     Conformance(conformance::Args),
     Stress(stress::Args),
+    Sanitize(sanitize::Args),
     BenchPool(bench_pool::Args),
     BenchBatch(bench_batch::Args),
     BenchDriver(bench_driver::Args),
@@ -29,6 +31,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Conformance(args) => conformance::run(args),
         Command::Stress(args) => stress::run(args),
+        Command::Sanitize(args) => sanitize::run(args),
         Command::BenchPool(args) => bench_pool::run(args),
         Command::BenchBatch(args) => bench_batch::run(args),
         Command::BenchDriver(args) => bench_driver::run(args),

@@ -32,14 +32,15 @@ fn report(command: &mut Command, code: i32) -> Value {
 }
 
 /// The report's entries, once it is known that each backend has one and names its driver truly.
-fn each_backend(report: &Value) -> &[Value] {
+/// OpenCL has no stand-in, and `.ci/opencl` runs it on a real driver.
+fn each_backend(report: &Value) -> Vec<&Value> {
     let entries = report["backends"].as_array().unwrap();
     for backend in gpu_headroom::backends().unwrap() {
         let entry = entries.iter().find(|entry| entry["name"] == backend.name()).unwrap();
         let driver = if StandIn::exists_for(backend.name()) { "stand-in" } else { "none" };
-        assert_eq!(entry["driver"], driver, "{entry}");
+        assert!(entry["driver"] == driver || backend.name() == "opencl", "{entry}");
     }
-    entries
+    entries.iter().filter(|entry| entry["name"] != "opencl").collect()
 }
 
 /// `.ci/conformance` runs all the cases.

@@ -27,7 +27,7 @@ bool is_right(unsigned width, unsigned k, int levels) {
   const unsigned rows = 2;
   std::mt19937 random(width + k);
   std::vector<float> input(rows * width), values(rows * k);
-  std::vector<long long> columns(rows * k, -1);
+  std::vector<long> columns(rows * k, -1);
   for (float& value : input) value = (int(random() % levels) - levels / 2) / 7.0f;
   for (unsigned row = 0; row < rows; row++) {
     std::vector<std::jthread> threads;
@@ -40,9 +40,9 @@ bool is_right(unsigned width, unsigned k, int levels) {
   }
   for (unsigned row = 0; row < rows; row++) {
     float *all = &input[row * width], *found = &values[row * k];
-    std::set<unsigned long long> seen;
+    std::set<unsigned long> seen;
     for (unsigned at = 0; at < k; at++) {
-      unsigned long long column = columns[row * k + at];
+      unsigned long column = columns[row * k + at];
       if (column >= width || all[column] != found[at] || !seen.insert(column).second) return false;
     }
     std::sort(all, all + width, std::greater());

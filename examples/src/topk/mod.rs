@@ -3,6 +3,7 @@
 mod ascend;
 mod cuda;
 mod host;
+mod opencl;
 mod rocm;
 
 use anyhow::bail;
@@ -48,6 +49,7 @@ impl TopK {
             "host" => Box::new(host::Host),
             "cuda" => Box::new(cuda::Cuda::load(gpu)?),
             "rocm" => Box::new(rocm::Rocm::load(gpu)?),
+            "opencl" => Box::new(opencl::OpenCl::load(gpu)?),
             "ascend" => Box::new(ascend::Ascend::load()?),
             other => bail!("there is no top-k kernel for {other}"),
         }))

@@ -1,5 +1,20 @@
-// The k largest values of each row and their columns, in any order, for CUDA and HIP alike.
+// The k largest values of each row and their columns, in any order, for CUDA, HIP and OpenCL.
 // Launch one block of THREADS threads a row. It includes no header and assumes no warp size.
+
+#ifdef __OPENCL_VERSION__
+#define KERNEL kernel
+#define GLOBAL global
+#define __device__
+#define __shared__ local
+#define ROW get_group_id(0)
+#define THREAD get_local_id(0)
+#define __syncthreads() barrier(CLK_LOCAL_MEM_FENCE)
+#define __float_as_uint as_uint
+#define atomicAdd atomic_add
+#else
+#define KERNEL extern "C" __global__
+#define GLOBAL
+#endif
 
 #ifdef __HIP__
 #define __global__ __attribute__((global))
@@ -21,13 +36,13 @@ static __device__ unsigned atomicAdd(unsigned* counter, unsigned amount) {
 static __device__ unsigned __float_as_uint(float value) {
   return __builtin_bit_cast(unsigned, value);
 }
-#else
+#elif !defined(ROW)
 #define ROW blockIdx.x
 #define THREAD threadIdx.x
 #endif
 
 // One thread for each value of a byte.
-constexpr unsigned THREADS = 256;
+#define THREADS 256u
 
 // An integer that sorts as the float does.
 static __device__ unsigned key_of(float value) {
@@ -35,12 +50,12 @@ static __device__ unsigned key_of(float value) {
   return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-extern "C" __global__ void topk(const float* input, float* values, long long* columns,
-                                unsigned width, unsigned k) {
+KERNEL void topk(GLOBAL const float* input, GLOBAL float* values, GLOBAL long* columns,
+                 unsigned width, unsigned k) {
   __shared__ unsigned counts[THREADS], kth, wanted, above_taken, equal_taken;
-  input += (unsigned long long)ROW * width;
-  values += (unsigned long long)ROW * k;
-  columns += (unsigned long long)ROW * k;
+  input += (unsigned long)ROW * width;
+  values += (unsigned long)ROW * k;
+  columns += (unsigned long)ROW * k;
   if (THREAD == 0) kth = above_taken = equal_taken = 0, wanted = k;
 
   // Find the k-th largest key a byte at a time. `wanted` is its rank among the keys that share

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpu_batch::job::{Attempt, Fault, Job, Next};
-use gpu_batch::{Adaptive, Doubling, Options};
+use gpu_batch::job::{Attempt, Fault, Job, Next, Settled};
+use gpu_batch::{Adaptive, Doubling, Options, Sizer};
 use gpu_core::classify::Failure;
 use gpu_core::policy::{Headroom, Outcome};
 use gpu_core::{BatchPolicy, ErrorClassifier};
@@ -101,31 +101,39 @@ impl Bench<'_> {
         };
         let mut options = Options::default();
         options.max_skipped = MOST_SKIPPED;
-        let mut job = Job::new(options, vec![policy])?;
-        let mut source = workload.lengths(0).map(|length| ((), length));
+        let mut sizer = Sizer::new(policy);
+        let mut job = Job::new(options, [&mut sizer])?;
+        job.expect(workload.scenario.items);
+        let mut source = workload.lengths(0);
         let (mut room, mut delivered) = (None, 0);
         loop {
-            match job.next(0, room, &mut source) {
+            for _ in 0..job.wants(&sizer) {
+                let Some(length) = source.next() else {
+                    job.close();
+                    break;
+                };
+                job.push((), length);
+            }
+            match job.next(0, &mut sizer, room) {
                 Ok(Next::Run(attempt)) => {
                     let Response { error, outcome, limit } =
                         self.call(workload, &attempt, &mut row);
                     room = row.readings.then_some(Headroom::new(limit));
                     let results = vec![(); attempt.items().len()];
-                    match error {
-                        None => job.succeeded(attempt, results, outcome),
-                        Some(text) => _ = job.failed(attempt, self.fault(text), outcome),
-                    }
-                    delivered += job.ready().count();
+                    let results = error.map_or(Ok(results), |text| Err(self.fault(text)));
+                    _ = job.finish(attempt, &mut sizer, Settled { results, outcome });
                 }
                 Ok(Next::Wait(pause)) => {
                     row.time_us = row.time_us.saturating_add(pause.as_micros() as u64)
                 }
-                Ok(Next::Idle | Next::Done) => break,
+                Ok(Next::Idle) => {}
+                Ok(Next::Done) => break,
                 Err(error) => {
                     row.class = Some(error.class().name());
                     break;
                 }
             }
+            delivered += std::iter::from_fn(|| job.pop()).filter(|(_, fate)| fate.is_ok()).count();
         }
         row.skipped = job.report().skipped.iter().map(|item| item.index).collect();
         row.completed = delivered + row.skipped.len() == workload.scenario.items;

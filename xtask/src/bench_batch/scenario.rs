@@ -1,4 +1,12 @@
 //! A scenarios file, and the simulated device that it describes.
+//!
+//! Numbers are whole: bytes, microseconds, and indices from 0. A call on `b` items, the longest of
+//! length `L`, takes this much, and a failed call does half of the work:
+//!
+//! ```text
+//! memory = fixed + per_token*b*L + per_token_sq*b*L*L + per_batch_sq*b*b
+//! time   = call_us + token_us*b*L
+//! ```
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -34,14 +42,19 @@ pub(super) struct Scenario {
     pub(super) capacity: u64,
     pub(super) memory: Memory,
     pub(super) time: Time,
+    /// The name, among the file's errors, of what a call that does not fit raises.
     pub(super) oom_error: String,
     pub(super) lengths: Option<Lengths>,
+    /// Each is a run of its own.
     pub(super) orders: Option<Vec<Order>>,
     pub(super) cotenant: Option<Cotenant>,
+    /// An item that never fits.
     pub(super) poison_item: Option<usize>,
+    /// An item that raises `bug_error`.
     pub(super) bug_item: Option<usize>,
     pub(super) bug_error: Option<String>,
     pub(super) noise: Option<Noise>,
+    /// The quickest split into consecutive batches that all fit. It is computed if absent.
     #[serde(default)]
     pub(super) oracle_us: BTreeMap<Order, u64>,
 }
@@ -69,6 +82,7 @@ pub(super) struct Spill {
     pub(super) token_us: u64,
 }
 
+/// A length is `min + (max - min) * u^power`, for a seeded `u` from 0 to 1.
 #[derive(Clone, Copy, Deserialize)]
 pub(super) struct Lengths {
     pub(super) seed: u64,
@@ -77,6 +91,7 @@ pub(super) struct Lengths {
     pub(super) power: u32,
 }
 
+/// `bytes` are taken from every call that has an item in `from..to`.
 #[derive(Clone, Copy, Deserialize)]
 pub(super) struct Cotenant {
     pub(super) bytes: u64,

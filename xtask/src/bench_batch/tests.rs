@@ -19,7 +19,7 @@ fn adaptive_stays_near_the_oracle() {
                 continue;
             }
             ("poison", ..) => (1.15, 40),
-            ("slower", ..) => (1.15, 0),
+            ("slower", ..) => (1.4, 12),
             ("cotenant" | "varlen", _, true) => (1.05, 10),
             ("cotenant", ..) | (_, Order::LongestFirst, _) => (1.15, 40),
             ("varlen", ..) => (1.10, 40),

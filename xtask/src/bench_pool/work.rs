@@ -10,12 +10,13 @@ use gpu_headroom::{Buffer, Gpu, Result, Stream};
 /// Allocations, each with its free, in one call of a [`Work`].
 pub(crate) const PAIRS: u32 = 1 << 14;
 
-pub(crate) type Work = Box<dyn FnMut() -> Result<()>>;
+pub(crate) type Work = Box<dyn FnMut() -> Result<()> + Send>;
 type SetUp = fn() -> Result<Work>;
 
-pub(crate) const ROWS: [(&str, SetUp); 8] = [
-    ("same_4kib", || same_size(4 << 10)),
-    ("same_4mib", || same_size(4 << 20)),
+pub(crate) const ROWS: [(&str, SetUp); 9] = [
+    ("same_4kib", || same_size(4 << 10, plain_pairs)),
+    ("same_4kib_bare", || same_size(4 << 10, bare_pairs)),
+    ("same_4mib", || same_size(4 << 20, plain_pairs)),
     ("random_live_1000", || random_sizes(1000)),
     ("random_live_100000", || random_sizes(100_000)),
     ("record_pending_513", || record_pending(513)),
@@ -36,13 +37,31 @@ pub(crate) fn plain_pairs(stream: &Stream, bytes: usize) -> Result<()> {
     Ok(())
 }
 
-fn same_size(bytes: usize) -> Result<Work> {
+/// An allocation and its free, straight from the pool.
+#[inline]
+pub(crate) fn bare_pair(stream: &Stream, bytes: usize) -> Result<()> {
+    let pool = stream.context().pool();
+    let block = black_box(pool.try_alloc(black_box(bytes) as u64, stream.id())?);
+    // SAFETY: the block is this pool's, and no work has used it.
+    unsafe { pool.release(block, &[]) };
+    Ok(())
+}
+
+pub(crate) fn bare_pairs(stream: &Stream, bytes: usize) -> Result<()> {
+    (0..PAIRS).try_for_each(|_| bare_pair(stream, bytes))
+}
+
+fn same_size(bytes: usize, pairs: fn(&Stream, usize) -> Result<()>) -> Result<Work> {
     let stream = roomy_device()?.1.stream()?;
-    Ok(Box::new(move || plain_pairs(&stream, bytes)))
+    Ok(Box::new(move || pairs(&stream, bytes)))
+}
+
+fn random_sizes(live: u32) -> Result<Work> {
+    random_sizes_on(roomy_device()?.1.stream()?, live)
 }
 
 /// Replaces a random one of `live` blocks. Sizes are log-uniform from 512 B to 8 MiB.
-fn random_sizes(live: u32) -> Result<Work> {
+pub(crate) fn random_sizes_on(stream: Stream, live: u32) -> Result<Work> {
     // Knuth's generator, so that an allocator in another language can be given the same requests.
     let mut state = 1_u64;
     let mut random = move || {
@@ -51,7 +70,6 @@ fn random_sizes(live: u32) -> Result<Work> {
     };
     let size = |random: u32| (512.0 * (14.0 * f64::from(random) / 2_f64.powi(32)).exp2()) as u32;
 
-    let stream = roomy_device()?.1.stream()?;
     let blocks = (0..live).map(|_| stream.alloc(size(random()) as usize).map(Some));
     let mut blocks: Vec<Option<Buffer>> = blocks.collect::<Result<_>>()?;
     let steps: Vec<_> = (0..1 << 20).map(|_| (random() % live, size(random()))).collect();

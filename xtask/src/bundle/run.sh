@@ -32,7 +32,7 @@ PATH=$bundle/bin:$PATH
 export HEADROOM_STAND_IN_DIR=$bundle/stand-in
 
 devices=$(gpu-headroom devices) || exit 2
-gpu=$(grep -v stand-in <<<"$devices" | grep -oP -m1 "^(${HEADROOM_BACKEND:-cuda|rocm|ascend})(?=:0 )")
+gpu=$(grep -v -e stand-in -e 'on the CPU' <<<"$devices" | grep -oP -m1 "^(${HEADROOM_BACKEND:-cuda|rocm|ascend|opencl})(?=:0 )")
 if [[ -z $gpu && -n ${HEADROOM_BACKEND:-} ]]; then
     printf 'run: HEADROOM_BACKEND names no device that is here:\n%s\n' "$devices" >&2
     exit 2
@@ -56,7 +56,7 @@ step() {
         xtask bench-driver
         ;;
     nearest)
-        [[ ${gpu:-cuda} == cuda ]] || skip "it has no kernels for $gpu"
+        [[ ${gpu:-cuda} =~ cuda|opencl ]] || skip "it has no kernels for $gpu"
         nearest --backend "${gpu:-host}"
         ;;
     cudarc_kernel)

@@ -1,25 +1,20 @@
 //! Work in a process of its own, so that a crash or a hang costs one result.
 
-use std::io::{Read, Seek};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::Context;
+use gpu_conformance::child::{self, REPLY_VARIABLE};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use wait_timeout::ChildExt;
-
-/// How much of what a dead child printed is shown.
-const LAST_LINES: usize = 20;
 
 /// The hidden option that makes this program a child.
 #[derive(clap::Args)]
 pub(crate) struct Reply {
-    /// Do one piece of the work in this process, and write the result to this file. Drivers print
-    /// to both standard streams, so neither will do.
-    #[arg(long, hide = true)]
+    /// Do one piece of the work in this process, and write the result to this file
+    #[arg(long, hide = true, env = REPLY_VARIABLE)]
     reply_to: Option<PathBuf>,
 }
 
@@ -40,28 +35,10 @@ pub(crate) fn ask<T: DeserializeOwned>(
     command: &mut Command,
     limit: Duration,
 ) -> anyhow::Result<Result<T, String>> {
-    let (reply, mut log) = (tempfile::NamedTempFile::new()?, tempfile::tempfile()?);
-    command.arg("--reply-to").arg(reply.path());
-    command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
-    let mut child = command.spawn().context("cannot start a child process")?;
-    let ending = match child.wait_timeout(limit)? {
-        Some(status) if status.success() => match serde_json::from_reader(reply) {
-            Ok(reply) => return Ok(Ok(reply)),
-            Err(_) => "the process exited before it had finished".to_owned(),
-        },
-        Some(status) => format!("the process ended with {status}"),
-        None => {
-            child.kill()?;
-            child.wait()?;
-            format!("no result within {limit:?}")
-        }
-    };
-    let mut printed = Vec::new();
-    log.rewind()?;
-    log.read_to_end(&mut printed)?;
-    let printed = String::from_utf8_lossy(&printed);
-    let earlier = printed.lines().count().saturating_sub(LAST_LINES);
-    Ok(Err(printed.lines().skip(earlier).fold(ending, |text, line| text + "\n    " + line)))
+    Ok(match child::ask(command, limit).context("cannot run a child process")? {
+        Ok(reply) => Ok(serde_json::from_str(&reply)?),
+        Err(ending) => Err(ending),
+    })
 }
 
 /// The options that say how children are run.

@@ -161,7 +161,7 @@ impl Target {
         Ok(command)
     }
 
-    /// `hardware`, `stand-in` or `none`.
+    /// `hardware`, `cpu`, `stand-in` or `none`.
     pub(crate) fn driver(&self) -> &str {
         match &self.found {
             Found::Device { driver, .. } => driver,
