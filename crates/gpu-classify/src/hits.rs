@@ -157,6 +157,9 @@ impl Hits {
         if reports && tokens::has_wrapped_number(line) {
             self.seen[list::WRAPPED] = self.now;
         }
+        if reports && tokens::has_count_past_32_bits(line) {
+            self.seen[list::PAST_32_BITS] = self.now;
+        }
     }
 }
 

@@ -25,6 +25,8 @@ pub(crate) enum Part {
     /// A panic or an abort, whose message is on the next line.
     Announcement,
     Exception(Exception),
+    /// More of the message of the exception that ended this report.
+    Detail(Report),
 }
 
 #[derive(Clone, Copy)]
@@ -79,6 +81,12 @@ enum State {
     /// In pytest's listing of a failed test.
     Listing,
     Announced,
+    /// In the message of an exception whose type began at `margin`.
+    Message {
+        margin: usize,
+        /// It quotes the user's values, and until it gives its causes, the rest may be more of them.
+        is_quoting: bool,
+    },
     /// In the messages of an error that the caller holds.
     Held,
 }
@@ -121,14 +129,21 @@ impl Outline {
             (State::Frames { column, strays }, _) => self.in_traceback(line, column, strays, hits),
             (State::Listing, _) if matches!(line, [b' ' | b'>', ..]) => Part::Source,
             (State::Announced, _) => self.end(0, line),
+            (State::Message { margin, is_quoting }, _) => {
+                self.in_message(line, margin, is_quoting, hits)
+            }
             _ => self.outside(line, hits),
         };
         if let (Part::Frame(_) | Part::Source, State::Frames { .. }) = (&part, self.state) {
             self.report.is_loading |= hits.has(list::LOADING_CODE);
             self.report.is_running |= hits.has(list::RUNNING_CODE);
         }
-        if is_held && matches!(self.state, State::Prose) {
-            self.state = State::Held;
+        match (self.state, &part) {
+            (State::Prose, _) if is_held => self.state = State::Held,
+            (State::Prose, &Part::Exception(Exception { start, report: Some(_), .. })) => {
+                self.state = State::Message { margin: start, is_quoting: hits.has(list::QUOTING) }
+            }
+            _ => {}
         }
         part
     }
@@ -184,6 +199,19 @@ impl Outline {
             self.report.is_running |= hits.has(list::RUNNING_CODE);
         }
         Part::Prose
+    }
+
+    /// A line at the margin may be other output, which a buffer held back until the end.
+    fn in_message(&mut self, line: &[u8], margin: usize, is_quoting: bool, hits: &Hits) -> Part {
+        let is_indented = line.get(margin..margin + 2) == Some(b"  ") || line.starts_with(b"\t");
+        if is_indented || line.trim_ascii_end().len() <= margin || hits.has(list::CAUSES) {
+            let is_quoting = is_quoting && !hits.has(list::CAUSES);
+            self.state = State::Message { margin, is_quoting };
+            let detail = Part::Detail(Report { is_chained: true, ..self.report });
+            return if is_quoting { Part::Prose } else { detail };
+        }
+        self.state = State::Prose;
+        self.outside(line, hits)
     }
 
     fn outside(&mut self, line: &[u8], hits: &Hits) -> Part {

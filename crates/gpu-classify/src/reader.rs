@@ -83,6 +83,10 @@ impl Reader {
         let is_known = best.is_some_and(|(rule, _)| book.rules[rule].weight > Weight::Error);
         let exception = match part {
             Part::Exception(exception) => Some(exception),
+            Part::Detail(report) if is_known => {
+                let start = best.map_or(0, |(_, marker)| self.hits.markers[marker].place.start);
+                Some(Exception { start, is_mute: false, report: Some(report) })
+            }
             // The type that was thrown may say more than its message will.
             Part::Announcement if is_known => {
                 self.outline.chain();

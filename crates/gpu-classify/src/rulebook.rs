@@ -32,6 +32,7 @@ pub(crate) mod list {
         HEDGE "hedge" DOUBT "doubt" MENTION "mention"
         WARNING "warning" INFO "info" SEVERE "severe" RECOVERY "recovery" FAILURE "failure"
         DEVICE "device" HOST "host" EVERYDAY "everyday" WRAPPED "wrapped"
+        PAST_32_BITS "past-32-bits" CAUSES "causes"
     }
 }
 

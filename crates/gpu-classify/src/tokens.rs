@@ -140,6 +140,13 @@ pub(crate) fn has_wrapped_number(line: &[u8]) -> bool {
     })
 }
 
+/// Whether `line` has a number that no `i32` holds. Times in milliseconds are larger still.
+pub(crate) fn has_count_past_32_bits(line: &[u8]) -> bool {
+    let words = line.split(|&byte| !in_word(byte)).filter(|word| word.len() >= 10);
+    let mut numbers = words.filter_map(|word| str::from_utf8(word).ok()?.parse::<u64>().ok());
+    numbers.any(|number| (1 << 31..1 << 40).contains(&number))
+}
+
 /// The quoted parts of `line`, with their quotes. One that is never closed is none.
 pub(crate) fn quotations(line: &[u8]) -> impl Iterator<Item = Range<usize>> {
     let is_letter = |at: usize| line.get(at).is_some_and(u8::is_ascii_alphanumeric);

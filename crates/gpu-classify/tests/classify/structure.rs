@@ -95,6 +95,18 @@ fn a_panic_or_an_abort_ends_the_program_too() {
 }
 
 #[test]
+fn a_message_goes_on_over_indented_lines_and_its_causes() {
+    let (panic, cause) = ("thread 'main' panicked at src/main.rs:4:5:", "not enough memory left");
+    let indented = format!("    {cause}");
+    assert_evidence(&[panic, "Validation Error\n\nCaused by:\n    in a buffer", &indented], cause);
+    let python = uncaught(&format!("RuntimeError: a bad pass\n{indented}"));
+    assert_evidence(&[&prefixed("[rank0]: ", &python)], cause);
+    // Output that was held back, and the user's own values.
+    assert_evidence(&[panic, "a bad pass", "totals:", &indented], "a bad pass");
+    assert_evidence(&[&uncaught("ValueError: rows differ"), &indented], "rows differ");
+}
+
+#[test]
 fn source_is_passed_over_as_each_tool_shows_it() {
     let (header, code) = ("Traceback (most recent call last)", "hint = GPU_OUT_OF_MEMORY");
     for source in [
