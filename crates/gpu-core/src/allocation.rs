@@ -8,7 +8,7 @@ use crate::observe::Activity;
 use crate::pool::{Block, StreamId};
 use crate::sync::Mutex;
 use crate::timeline::Point;
-use crate::users::{Use, Users};
+use crate::users::{Access, History, Use, Users};
 use crate::{Result, Stream};
 
 /// A block as a buffer holds it.
@@ -16,17 +16,34 @@ pub(crate) struct Allocation {
     pub(crate) block: Block,
     /// The stream that it was allocated on.
     pub(crate) home: Stream,
-    /// While unused it holds nothing, so that drop leaves it alone.
+    /// At home it holds nothing, so that drop leaves it alone.
     owner: ManuallyDrop<Mutex<Owner>>,
 }
 
-/// Two words, since a buffer's size shows in the time to allocate one.
+/// Small, since a buffer's size shows in the time to allocate one.
 enum Owner {
-    /// Nothing has used it since the home stream stood at this point.
-    Unused(Point),
-    Sole(Box<Users>),
+    /// No other stream has used it. Most buffers stay so, and take no host memory.
+    AtHome(History),
+    /// Nor does a framework's block, of which all that is known is that one guest holds it.
+    Held {
+        since: Point,
+        guest: Stream,
+    },
+    WithGuests(Box<Users>),
     /// A graph touched the block, so the duty to release it has moved to where both can hold it.
     WithGraphs(Arc<SharedAllocation>),
+}
+
+impl Owner {
+    /// The users, for the owner that is about to replace this one.
+    fn take_users(&mut self) -> Users {
+        match self {
+            Self::AtHome(history) => Users::at_home(*history),
+            Self::Held { since, guest } => Users::held(*since, guest.clone()),
+            Self::WithGuests(users) => std::mem::take(users),
+            Self::WithGraphs(_) => unreachable!("a shared block keeps its owner"),
+        }
+    }
 }
 
 /// A block that graphs hold too.
@@ -41,7 +58,8 @@ impl Allocation {
     /// A new block, with its `shared` record if it was made for a graph.
     #[inline(always)]
     pub(crate) fn new(block: Block, home: Stream, shared: Option<Arc<SharedAllocation>>) -> Self {
-        let owner = shared.map_or_else(|| Owner::Unused(home.now()), Owner::WithGraphs);
+        let owner =
+            shared.map_or_else(|| Owner::AtHome(History::fresh(home.now())), Owner::WithGraphs);
         Self { block, home, owner: ManuallyDrop::new(Mutex::new(owner)) }
     }
 
@@ -55,43 +73,57 @@ impl Allocation {
             return Ok(());
         }
         let owner = &mut *self.owner.lock();
-        match owner {
-            Owner::Unused(point) => {
-                let mut users = Box::new(Users::fresh(*point));
-                admit(&mut users, self.block, &self.home, stream, new)?;
-                *owner = Owner::Sole(users);
-                Ok(())
+        if let Owner::AtHome(history) = owner {
+            if *stream == self.home {
+                history.note(new);
+                return Ok(());
             }
-            Owner::Sole(users) => admit(users, self.block, &self.home, stream, new),
+            if let (Access::Hold, Some(since)) = (new.access, history.fresh_since()) {
+                *owner = Owner::Held { since, guest: stream.clone() };
+                report_guest(self.block, stream);
+                return Ok(());
+            }
+        }
+        self.access_among_guests(owner, stream, new)
+    }
+
+    fn access_among_guests(&self, owner: &mut Owner, stream: &Stream, new: Use) -> Result<()> {
+        match owner {
+            Owner::WithGuests(users) => admit(users, self.block, &self.home, stream, new),
             Owner::WithGraphs(shared) => shared.admit(&mut shared.users.lock(), stream, new),
+            Owner::AtHome(_) | Owner::Held { .. } => {
+                *owner = Owner::WithGuests(Box::new(owner.take_users()));
+                self.access_among_guests(owner, stream, new)
+            }
         }
     }
 
     /// Lets a graph hold the block.
     pub(crate) fn share(&self) -> Arc<SharedAllocation> {
         let mut owner = self.owner.lock();
-        let users = match &mut *owner {
-            Owner::Unused(point) => Users::fresh(*point),
-            Owner::Sole(users) => std::mem::take(&mut **users),
-            Owner::WithGraphs(shared) => return Arc::clone(shared),
-        };
-        let shared = SharedAllocation::new(self.block, self.home.clone(), users);
+        if let Owner::WithGraphs(shared) = &*owner {
+            return Arc::clone(shared);
+        }
+        let shared = SharedAllocation::new(self.block, self.home.clone(), owner.take_users());
         *owner = Owner::WithGraphs(Arc::clone(&shared));
         shared
     }
 
-    /// Whether nothing was ever noted, so that the block and its home say all about it.
+    /// Whether only its home has used it, so that that stream's order is all there is to keep.
     #[inline]
-    pub(crate) fn is_unused(&mut self) -> bool {
-        matches!(self.owner.get_mut(), Owner::Unused(_))
+    pub(crate) fn is_at_home(&mut self) -> bool {
+        matches!(self.owner.get_mut(), Owner::AtHome(_))
     }
 
     #[inline(never)]
-    fn drop_used(&mut self) {
+    fn drop_slowly(&mut self) {
         match self.owner.get_mut() {
-            Owner::Unused(_) => {}
+            // SAFETY: this is the sole owner's drop, and there are no guests.
+            Owner::AtHome(_) => unsafe { release(self.block, &self.home, &[]) },
+            // SAFETY: this is the sole owner's drop, and that is the one guest.
+            Owner::Held { guest, .. } => unsafe { release(self.block, &self.home, &[guest.id()]) },
             // SAFETY: this is the sole owner's drop.
-            Owner::Sole(users) => unsafe { release_from(users, self.block, &self.home) },
+            Owner::WithGuests(users) => unsafe { release_from(users, self.block, &self.home) },
             Owner::WithGraphs(shared) => shared.has_buffer.store(false, Relaxed),
         }
         // SAFETY: this is the drop, and nothing reads the field afterwards.
@@ -102,11 +134,11 @@ impl Allocation {
 impl Drop for Allocation {
     #[inline]
     fn drop(&mut self) {
-        if self.is_unused() {
+        if self.is_at_home() && self.home.is_plain() {
             // SAFETY: this is the sole owner's drop, and there are no guests.
-            unsafe { release(self.block, &self.home, &[]) }
+            unsafe { self.home.0.pool.release(self.block, &[]) }
         } else {
-            self.drop_used();
+            self.drop_slowly();
         }
     }
 }
@@ -137,9 +169,14 @@ impl Drop for SharedAllocation {
 #[inline]
 fn admit(users: &mut Users, block: Block, home: &Stream, stream: &Stream, new: Use) -> Result<()> {
     if users.admit(home, stream, new)? {
-        stream.report(|| Activity::Use { address: block.address, stream: stream.number() });
+        report_guest(block, stream);
     }
     Ok(())
+}
+
+#[inline]
+fn report_guest(block: Block, guest: &Stream) {
+    guest.report(|| Activity::Use { address: block.address, stream: guest.number() });
 }
 
 /// # Safety

@@ -15,6 +15,8 @@ static GENERATION: AtomicU32 = AtomicU32::new(0);
 pub(crate) struct Origin(u32);
 
 impl Origin {
+    pub(crate) const NOWHERE: Self = Self(u32::MAX);
+
     pub(crate) fn here() -> Self {
         #[cfg(unix)]
         {

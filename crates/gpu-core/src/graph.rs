@@ -13,7 +13,7 @@ use crate::error::log_failure;
 use crate::pool::{Block, CapturePhase};
 use crate::submission::refuse_inside_a_submission;
 use crate::timeline::Point;
-use crate::users::{Access, Users};
+use crate::users::{Access, History, Users};
 use crate::{Context, Device, Error, ErrorKind, Result, Stream};
 
 /// What the stream of a capture knows about it.
@@ -58,7 +58,8 @@ impl Stream {
     /// as scratch, so each launch writes it, whether or not the graph names it.
     #[cold]
     pub(crate) fn claim_for_graph(&self, block: Block) -> Result<Arc<SharedAllocation>> {
-        let shared = SharedAllocation::new(block, self.clone(), Users::fresh(self.now()));
+        let shared =
+            SharedAllocation::new(block, self.clone(), Users::at_home(History::fresh(self.now())));
         match &mut *self.0.private.lock() {
             Private::Recording(touched) => touched.note(&shared, Access::Write, true),
             Private::Held => return Err(Error::invalid_input("the stream's capture has ended")),

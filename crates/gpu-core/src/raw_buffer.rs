@@ -27,11 +27,11 @@ pub struct RawBuffer {
 
 impl<T: Pod> Buffer<T> {
     /// Gives up the buffer, for any work on [its own stream](Self::stream), which first waits for
-    /// the buffer's uses elsewhere. On a new buffer this takes no lock and no host memory.
+    /// the buffer's uses elsewhere. Where there are none, this takes no lock and no host memory.
     #[inline]
     pub fn into_raw(mut self) -> Result<RawBuffer> {
         let (Block { address, tag }, len) = (self.allocation.block, self.len());
-        if !self.allocation.is_unused() {
+        if !self.allocation.is_at_home() {
             self.address_mut(&self.stream().clone())?;
             let tag = Box::into_raw(Box::new(self)).expose_provenance() as u64;
             return Ok(RawBuffer { address, len, tag, home: BOXED });

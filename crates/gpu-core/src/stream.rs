@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use crate::allocation::Allocation;
+use crate::allocation::{Allocation, SharedAllocation};
 use crate::device::RawStream;
 use crate::error::log_failure;
 use crate::fork::Origin;
@@ -32,6 +32,8 @@ pub(crate) struct Attached {
     pub(crate) pool: Arc<dyn MemoryPool>,
     observer: Option<Arc<dyn Observer>>,
     pub(crate) origin: Origin,
+    /// The origin again, unless an observer or a graph has to hear of each buffer.
+    plain_in: Origin,
     clock: Arc<Clock>,
     id: StreamId,
     raw: RawStream,
@@ -94,6 +96,7 @@ impl Stream {
         let id = context.call(|_| unsafe { context.pool().attach(timeline.clone(), sharing) });
         let id = id.inspect_err(|_| timeline.close())?;
         context.0.streams.fetch_add((kind != Kind::Private).into(), Ordering::Relaxed);
+        let is_plain = kind != Kind::Private && context.0.observer.is_none();
         Ok(Self(Arc::new(Attached {
             context: context.clone(),
             clock: Arc::clone(timeline.clock()),
@@ -101,6 +104,7 @@ impl Stream {
             pool: Arc::clone(context.pool()),
             observer: context.0.observer.clone(),
             origin: context.0.origin,
+            plain_in: if is_plain { context.0.origin } else { Origin::NOWHERE },
             id,
             raw,
             kind,
@@ -114,6 +118,12 @@ impl Stream {
         if let Some(observer) = &self.0.observer {
             observer.observe(activity(), &*self.0.pool);
         }
+    }
+
+    /// Whether a buffer's coming and going concerns nobody but the pool.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        !self.0.plain_in.is_elsewhere()
     }
 
     /// The device that runs this stream.
@@ -149,9 +159,15 @@ impl Stream {
     #[inline(always)]
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        let bytes = self.check_request::<T>(len)?;
-        let block = self.0.pool.try_alloc(bytes, self.0.id);
-        self.own(block, len, bytes, Location::caller())
+        let (bytes, site) = (self.bytes_of::<T>(len)?, Location::caller());
+        let (Block { address, tag }, shared) = if self.is_plain() {
+            let block = self.0.pool.try_alloc(bytes, self.0.id);
+            (block.map_err(|error| self.refusal(error, bytes, site))?, None)
+        } else {
+            self.0.origin.expect_here()?;
+            self.announce(self.0.pool.try_alloc(bytes, self.0.id), bytes, site)?
+        };
+        Ok(Buffer::new(Allocation::new(Block::new(address, tag), self.clone(), shared), len))
     }
 
     /// Allocates `len` elements, waiting up to `until` for other owners to free memory.
@@ -166,9 +182,11 @@ impl Stream {
     ) -> impl Future<Output = Result<Buffer<T>>> + Send {
         let site = Location::caller();
         async move {
-            let bytes = self.check_request::<T>(len)?;
+            self.0.origin.expect_here()?;
+            let bytes = self.bytes_of::<T>(len)?;
             let block = self.0.pool.alloc(bytes, self.0.id, until).await;
-            self.own(block, len, bytes, site)
+            let (block, shared) = self.announce(block, bytes, site)?;
+            Ok(Buffer::new(Allocation::new(block, self.clone(), shared), len))
         }
     }
 
@@ -180,10 +198,8 @@ impl Stream {
         Ok(buffer)
     }
 
-    /// The bytes to ask the pool for, if it may be asked.
     #[inline]
-    fn check_request<T>(&self, len: usize) -> Result<u64> {
-        self.0.origin.expect_here()?;
+    fn bytes_of<T>(&self, len: usize) -> Result<u64> {
         if align_of::<T>() > 16 && align_of::<T>() as u64 > self.context().info().alignment {
             return Err(Error::invalid_input(
                 "the type needs more alignment than the device gives",
@@ -194,21 +210,19 @@ impl Stream {
         })
     }
 
-    // Inlined so that the buffer is built where the caller keeps it, and not copied there.
-    #[inline(always)]
-    fn own<T: Pod>(
+    /// Tells the observer of the pool's answer, and gives a capture's block to its graph.
+    #[inline(never)]
+    fn announce(
         &self,
-        block: Result<Block>,
-        len: usize,
+        answer: Result<Block>,
         bytes: u64,
         site: &'static Location<'static>,
-    ) -> Result<Buffer<T>> {
-        let Block { address, tag } = block.map_err(|error| self.refusal(error, bytes, site))?;
-        self.report(move || Activity::Alloc { address, bytes, stream: self.number(), site });
-        let block = Block::new(address, tag);
-        let shared =
-            if self.0.kind == Kind::Private { Some(self.claim_for_graph(block)?) } else { None };
-        Ok(Buffer::new(Allocation::new(block, self.clone(), shared), len))
+    ) -> Result<(Block, Option<Arc<SharedAllocation>>)> {
+        let block = answer.map_err(|error| self.refusal(error, bytes, site))?;
+        let (address, stream) = (block.address, self.number());
+        self.report(|| Activity::Alloc { address, bytes, stream, site });
+        let shared = (self.0.kind == Kind::Private).then(|| self.claim_for_graph(block));
+        Ok((block, shared.transpose()?))
     }
 
     #[cold]

@@ -34,8 +34,8 @@ pub(crate) struct Use {
 }
 
 /// What one stream has done to a block since another wrote it.
-#[derive(Clone, Copy, Default)]
-struct History {
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct History {
     read: Point,
     written: Point,
     is_open_ended: bool,
@@ -44,6 +44,18 @@ struct History {
 }
 
 impl History {
+    /// The memory's previous tenant may be at work on the home stream until `now`, like a writer.
+    #[inline]
+    pub(crate) fn fresh(now: Point) -> Self {
+        Self { written: now, ..Self::default() }
+    }
+
+    /// The point that would make it again, if it is still as [`fresh`](Self::fresh) makes it.
+    #[inline]
+    pub(crate) fn fresh_since(&self) -> Option<Point> {
+        (*self == Self::fresh(self.written)).then_some(self.written)
+    }
+
     fn latest(&self) -> Point {
         self.read.max(self.written)
     }
@@ -58,7 +70,8 @@ impl History {
         (point != NEVER).then_some(point)
     }
 
-    fn note(&mut self, new: Use) {
+    #[inline]
+    pub(crate) fn note(&mut self, new: Use) {
         match new.access {
             Access::Hold => return self.is_held = true,
             Access::Read => self.read = self.read.max(new.point),
@@ -85,21 +98,27 @@ pub(crate) struct Users {
 }
 
 impl Users {
-    /// The memory's previous tenant may be at work on the home stream until `now`, like a writer.
     #[inline]
-    pub(crate) fn fresh(now: Point) -> Self {
-        Self { home: History { written: now, ..History::default() }, guests: SmallVec::new() }
+    pub(crate) fn at_home(home: History) -> Self {
+        Self { home, guests: SmallVec::new() }
     }
 
+    /// The users of a block that is [fresh](History::fresh) but for one guest's hold.
+    pub(crate) fn held(since: Point, guest: Stream) -> Self {
+        let held = History { is_held: true, ..History::default() };
+        Self { home: History::fresh(since), guests: SmallVec::from_buf([(guest, held)]) }
+    }
+
+    #[inline]
     pub(crate) fn with_guest_ids(&self, work: impl FnOnce(&[StreamId])) {
         match &self.guests[..] {
-            [] => work(&[]),
             [(only, _)] => work(&[only.id()]),
-            all => {
-                let ids = all.iter().map(|(guest, _)| guest.id());
-                work(&ids.collect::<SmallVec<[_; USUAL_GUESTS]>>());
-            }
+            _ => work(&self.guest_ids()),
         }
+    }
+
+    fn guest_ids(&self) -> SmallVec<[StreamId; USUAL_GUESTS]> {
+        self.guests.iter().map(|(guest, _)| guest.id()).collect()
     }
 
     fn all<'a>(&'a self, home: &'a Stream) -> impl Iterator<Item = (&'a Stream, &'a History)> {

@@ -46,7 +46,8 @@ pub struct Pool {
     waiters: Waiters,
     /// Added to a request before it is rounded down to the alignment.
     slack: u64,
-    alignment: u64,
+    /// The bits that an aligned size may have.
+    aligned: u64,
     /// The largest block that an empty pool could hold.
     largest_block: u64,
     /// The largest that the driver could back.
@@ -84,7 +85,7 @@ impl Pool {
             lost: OnceLock::new(),
             waiters: Waiters::default(),
             slack: info.padding + alignment - 1,
-            alignment,
+            aligned: !(alignment - 1),
             largest_block: grid.map_or(budget, |grid| grid.round_down(budget)),
             largest_backed: grid.map_or(info.largest_allocation, |_| u64::MAX),
             supply: Box::new(Mutex::new(supply)),
@@ -100,7 +101,7 @@ impl Pool {
 
     #[inline]
     fn block_size(&self, bytes: u64) -> u64 {
-        bytes.max(1).saturating_add(self.slack) & !(self.alignment - 1)
+        bytes.max(1).saturating_add(self.slack) & self.aligned
     }
 
     /// A block at hand. A long backlog is reclaimed before a block is chosen, never after.

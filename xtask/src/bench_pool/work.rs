@@ -9,6 +9,8 @@ use gpu_headroom::{Buffer, Gpu, Result, Stream};
 
 /// Allocations, each with its free, in one call of a [`Work`].
 pub(crate) const PAIRS: u32 = 1 << 14;
+/// The simulator moves on once in so many pairs, since its own time is no part of the pool's.
+const PAIRS_A_STEP: u32 = 16;
 
 pub(crate) type Work = Box<dyn FnMut() -> Result<()> + Send>;
 type SetUp = fn() -> Result<Work>;
@@ -108,8 +110,8 @@ fn record_pending(pending: u64) -> Result<Work> {
     // The simulator counts progress in events. These are the ones that cover `pending` frees.
     let events = sim.counters().calls(Call::Record);
     Ok(Box::new(move || {
-        for _ in 0..PAIRS {
-            stream.alloc::<u8>(4096)?.record_use(&side)?;
+        for _ in 0..PAIRS / PAIRS_A_STEP {
+            (0..PAIRS_A_STEP).try_for_each(|_| stream.alloc::<u8>(4096)?.record_use(&side))?;
             sim.complete_all_but(side.raw(), events);
         }
         Ok(())

@@ -1,6 +1,8 @@
 //! Free spans by size class, with a two-level bitmap to find the next class in use (TLSF).
 
-use super::spans::{Slot, Spans};
+use std::num::NonZero;
+
+use super::spans::{Slot, Span};
 
 /// Each doubling of size has `1 << CLASS_BITS` classes.
 const CLASS_BITS: u32 = 5;
@@ -17,15 +19,16 @@ pub(super) const FRONTIER: u16 = BINS as u16 - 1;
 /// How many spans of a class the warm path compares.
 const LOOKS: usize = 4;
 
+/// A float begins with its exponent and its leading digits, which is just what a class is.
 #[inline]
 pub(super) fn class_of(size: u64) -> u16 {
-    let granules = size / GRANULE;
-    let shift = (granules | 1 << CLASS_BITS).ilog2() - CLASS_BITS;
-    ((u64::from(shift) << CLASS_BITS) + (granules >> shift)) as u16
+    let leading = |number: f64| number.to_bits() >> (f64::MANTISSA_DIGITS - 1 - CLASS_BITS);
+    // Only a signed number converts in one instruction.
+    leading((size / GRANULE) as i64 as f64).wrapping_sub(leading(1.0)) as u16 % BINS as u16
 }
 
 pub(super) struct Bins {
-    words_in_use: u64,
+    words_in_use: u32,
     bins_in_use: [u64; WORDS],
     heads: [Slot; BINS],
 }
@@ -40,7 +43,7 @@ impl Bins {
     }
 
     #[inline]
-    pub(super) fn insert(&mut self, spans: &mut Spans, id: Slot, bin: u16) {
+    pub(super) fn insert(&mut self, spans: &mut [Span], id: Slot, bin: u16) {
         let at = usize::from(bin) % BINS;
         let next = std::mem::replace(&mut self.heads[at], id);
         let span = &mut spans[id];
@@ -54,7 +57,7 @@ impl Bins {
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, spans: &mut Spans, id: Slot) {
+    pub(super) fn remove(&mut self, spans: &mut [Span], id: Slot) {
         let span = &spans[id];
         let (at, previous, next) = (usize::from(span.bin) % BINS, span.bin_previous, span.bin_next);
         if next != Slot::NONE {
@@ -68,48 +71,55 @@ impl Bins {
         if next == Slot::NONE {
             let word = &mut self.bins_in_use[at / 64];
             *word &= !(1 << (at % 64));
-            self.words_in_use &= !(u64::from(*word == 0) << (at / 64));
+            self.words_in_use &= !(u32::from(*word == 0) << (at / 64));
         }
     }
 
     /// A span of at least `size` bytes that is nearly the smallest such, in constant time.
     #[inline(always)]
-    pub(super) fn find(&self, spans: &Spans, size: u64) -> Option<Slot> {
+    pub(super) fn find(&self, spans: &[Span], size: u64) -> Option<Slot> {
         // Rounding up to the next class, as the textbook does, would miss the block just freed.
         let mut bin = usize::from(class_of(size));
         loop {
-            match self.best_in(spans, bin, size) {
-                Slot::NONE => bin = self.first_in_use(bin + 1)?,
-                best => return Some(best),
+            let first = self.heads[bin % BINS];
+            if first != Slot::NONE {
+                let best = match &spans[first] {
+                    only if only.bin_next == Slot::NONE => (only.size >= size).then_some(first),
+                    _ => self.best_in(spans, bin, size),
+                };
+                if best.is_some() {
+                    return best;
+                }
             }
+            bin = self.next_in_use(bin)?;
         }
     }
 
     #[inline(always)]
-    fn best_in(&self, spans: &Spans, bin: usize, size: u64) -> Slot {
-        let (mut best, mut least) = (Slot::NONE, (u64::MAX, 0));
+    fn best_in(&self, spans: &[Span], bin: usize, size: u64) -> Option<Slot> {
+        let (mut best, mut least) = (None, (u64::MAX, 0));
         for id in self.list(spans, bin).take(LOOKS) {
             let rank = (spans[id].size, spans[id].address);
             if rank.0 >= size && rank < least {
-                (best, least) = (id, rank);
+                (best, least) = (Some(id), rank);
             }
         }
         best
     }
 
-    #[inline]
-    fn first_in_use(&self, from: usize) -> Option<usize> {
-        let word = from / 64;
-        let here = self.bins_in_use.get(word)? & (u64::MAX << (from % 64));
-        if here != 0 {
-            return Some(word * 64 + here.trailing_zeros() as usize);
+    #[inline(always)]
+    fn next_in_use(&self, after: usize) -> Option<usize> {
+        let mut word = after % BINS / 64;
+        let mut bins = self.bins_in_use[word] & (!1 << (after % 64));
+        if bins == 0 {
+            word = NonZero::new(self.words_in_use & (!1 << word))?.trailing_zeros() as usize;
+            bins = self.bins_in_use[word];
         }
-        let word = (self.words_in_use & (u64::MAX << 1 << word)).trailing_zeros() as usize;
-        Some(word * 64 + self.bins_in_use.get(word)?.trailing_zeros() as usize)
+        Some(word * 64 + NonZero::new(bins)?.trailing_zeros() as usize)
     }
 
     #[inline]
-    fn list(&self, spans: &Spans, bin: usize) -> impl Iterator<Item = Slot> {
+    fn list(&self, spans: &[Span], bin: usize) -> impl Iterator<Item = Slot> {
         let mut next = self.heads[bin % BINS];
         std::iter::from_fn(move || {
             let id = next;
@@ -121,14 +131,13 @@ impl Bins {
     }
 
     /// The spans in the class of `size` and above, by rising class and with the frontier last.
-    pub(super) fn upward_from(&self, spans: &Spans, size: u64) -> impl Iterator<Item = Slot> {
-        let first = self.first_in_use(class_of(size).into());
-        let bins = std::iter::successors(first, |bin| self.first_in_use(bin + 1));
+    pub(super) fn upward_from(&self, spans: &[Span], size: u64) -> impl Iterator<Item = Slot> {
+        let bins = std::iter::successors(Some(class_of(size).into()), |&bin| self.next_in_use(bin));
         bins.flat_map(|bin| self.list(spans, bin))
     }
 
-    pub(super) fn all(&self, spans: &Spans) -> impl Iterator<Item = Slot> {
-        self.upward_from(spans, 0)
+    pub(super) fn all(&self, spans: &[Span]) -> impl Iterator<Item = Slot> {
+        self.upward_from(spans, GRANULE)
     }
 }
 
@@ -139,7 +148,8 @@ mod tests {
     #[test]
     fn classes_rise_with_size_and_stay_below_the_frontier() {
         let classes: Vec<_> = (1..100_000).map(|granules| class_of(granules * GRANULE)).collect();
-        assert!(classes.windows(2).all(|pair| pair[1] == pair[0] || pair[1] == pair[0] + 1));
+        assert!(classes[0] == 0 && classes.is_sorted());
+        assert_eq!(classes[2047] - classes[1023], 1 << CLASS_BITS);
         assert!(class_of(u64::MAX) < FRONTIER);
     }
 }

@@ -132,6 +132,6 @@ impl Heap<'_> {
     fn remove_region(&mut self, only_span: SpanId) {
         let region = self[only_span].region;
         self.common.regions.remove(&region);
-        self[only_span.lane].spans.remove(only_span.slot);
+        self[only_span.lane].spans.edit().remove(only_span.slot);
     }
 }

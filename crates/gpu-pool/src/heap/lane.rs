@@ -10,7 +10,7 @@ use gpu_core::timeline::{Clock, Point};
 use smallvec::SmallVec;
 
 use super::bins::{Bins, FRONTIER, class_of};
-use super::spans::{Slot, Span, Spans, State};
+use super::spans::{Editor, Slot, Span, Spans, State};
 use super::{LaneId, SpanId};
 use crate::layout::Zone;
 use crate::segments::SegmentRule;
@@ -112,26 +112,27 @@ impl Lane {
         if !matches!(self.role, Role::Ordinary | Role::Recording) {
             return None;
         }
-        let bins = &mut self.bins[Zone::of(size) as usize];
-        let found = bins.find(&self.spans, size)?;
-        let Span { size: available, bin, .. } = self.spans[found];
-        if self.segment_rule.is_some_and(|rule| self.spans[found].is_kept_whole(&rule, size)) {
+        let (mut spans, bins) = (self.spans.grow(), &mut self.bins[Zone::of(size) as usize]);
+        let found = bins.find(spans.records, size)?;
+        let span = &mut spans.records[found];
+        if self.segment_rule.as_ref().is_some_and(|rule| span.is_kept_whole(rule, size)) {
             return None;
         }
-        if available == size {
-            bins.remove(&mut self.spans, found);
-            return Some(self.make_live(found));
-        }
-        let class = class_of(available - size);
-        if bin != FRONTIER && bin != class {
-            bins.remove(&mut self.spans, found);
-            bins.insert(&mut self.spans, found, class);
-        }
-        let front = self.spans.split_front(found, size);
-        Some(self.make_live(front))
+        let (address, left) = (span.address, span.size - size);
+        let slot = if left == 0 {
+            span.state = State::Live;
+            bins.remove(spans.records, found);
+            found
+        } else {
+            if span.bin != FRONTIER && span.bin != class_of(left) {
+                bins.remove(spans.records, found);
+                bins.insert(spans.records, found, class_of(left));
+            }
+            spans.split_front(found, size, State::Live)
+        };
+        Some(Block::new(address, SpanId { lane: self.id, slot }.tag()))
     }
 
-    #[inline(always)]
     pub(super) fn make_live(&mut self, slot: Slot) -> Block {
         let span = &mut self.spans[slot];
         span.state = State::Live;
@@ -159,12 +160,13 @@ impl Lane {
         clock_of: impl Fn(LaneId) -> Arc<Clock>,
     ) -> bool {
         let (slot, now) = (SpanId::of(block).slot, self.stamp());
-        let span = &mut self.spans[slot];
+        let spans = self.spans.edit();
+        let span = &mut spans.records[slot];
         debug_assert_eq!((span.state, span.address), (State::Live, block.address));
         span.freed_at = now;
         self.headroom += span.size;
         if used_on.is_empty() {
-            self.put_free(slot);
+            merge_and_bin(spans, &mut self.bins, slot);
             return false;
         }
         self.put_pending(slot, used_on, clock_of)
@@ -244,28 +246,8 @@ impl Lane {
 
     /// Frees a span that is in no bin, merging it with free neighbours. Returns the result.
     #[inline(always)]
-    pub(super) fn put_free(&mut self, mut slot: Slot) -> Slot {
-        let spans = &mut self.spans;
-        let Span { zone, before, after, .. } = spans[slot];
-        let bins = &mut self.bins[zone as usize];
-        if spans[before].is_free() {
-            bins.remove(spans, before);
-            spans.absorb_before(slot);
-        }
-        let mut next = &spans[after];
-        if next.is_free() {
-            spans.absorb_before(after);
-            if spans[after].bin == FRONTIER {
-                return after;
-            }
-            bins.remove(spans, after);
-            (slot, next) = (after, &spans[spans[after].after]);
-        }
-        let is_frontier = next.state == State::Frontier;
-        spans[slot].state = State::Free;
-        let bin = if is_frontier { FRONTIER } else { class_of(spans[slot].size) };
-        bins.insert(spans, slot, bin);
-        slot
+    pub(super) fn put_free(&mut self, slot: Slot) -> Slot {
+        merge_and_bin(self.spans.edit(), &mut self.bins, slot)
     }
 
     /// Takes a free span out of its bin.
@@ -295,4 +277,28 @@ impl Lane {
     pub(super) fn may_be_waited_for(&self) -> bool {
         self.sharing == Sharing::Shared && !self.is_private() && !self.is_out_of_reach
     }
+}
+
+#[inline(always)]
+fn merge_and_bin(mut spans: Editor<'_>, bins: &mut [Bins; 2], mut slot: Slot) -> Slot {
+    let Span { zone, before, after, .. } = spans.records[slot];
+    let bins = &mut bins[zone as usize];
+    if spans.records[before].is_free() {
+        bins.remove(spans.records, before);
+        spans.absorb(before, slot);
+    }
+    let mut next = spans.records[after].state;
+    if next == State::Free {
+        spans.absorb(slot, after);
+        if spans.records[after].bin == FRONTIER {
+            return after;
+        }
+        bins.remove(spans.records, after);
+        (slot, next) = (after, spans.records[spans.records[after].after].state);
+    }
+    let span = &mut spans.records[slot];
+    span.state = State::Free;
+    let bin = if next == State::Frontier { FRONTIER } else { class_of(span.size) };
+    bins.insert(spans.records, slot, bin);
+    slot
 }

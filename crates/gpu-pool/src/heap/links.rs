@@ -42,10 +42,12 @@ impl Heap<'_> {
         for edge in [self[id].before, self[id].after].map(|slot| id.with(slot)) {
             if self[edge].is_edge() {
                 let across = self[edge].across;
-                [edge, across].into_iter().for_each(|id| self[id.lane].spans.remove(id.slot));
+                [edge, across]
+                    .into_iter()
+                    .for_each(|id| self[id.lane].spans.edit().remove(id.slot));
             }
         }
-        self[id.lane].spans.remove(id.slot);
+        self[id.lane].spans.edit().remove(id.slot);
 
         let slot = self[lane].spans.add(Span::whole(address, size, region, zone));
         let moved = SpanId { lane, slot };

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod bins;
+mod cells;
 mod eviction;
 mod lane;
 mod links;

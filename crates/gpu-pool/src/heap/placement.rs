@@ -220,7 +220,9 @@ impl Heap<'_> {
     /// Makes one block of a claim whose pages are all mapped.
     pub(crate) fn commit(&mut self, claim: Claim, lane: LaneId) -> Block {
         let spans: Vec<_> = claim.spans.into_iter().map(|id| self.move_to(id, lane)).collect();
-        spans[1..].iter().for_each(|id| self[lane].spans.absorb_before(id.slot));
+        for pair in spans.windows(2) {
+            self[lane].spans.edit().absorb(pair[0].slot, pair[1].slot);
+        }
         let whole = spans[spans.len() - 1];
         if self[whole].size == claim.size {
             return self.hand_out(whole);

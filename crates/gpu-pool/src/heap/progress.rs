@@ -80,8 +80,9 @@ impl Heap<'_> {
     /// Makes a lane for a new stream. A reused one comes with its free memory.
     pub(crate) fn open_lane(&mut self, clock: &Arc<Clock>, sharing: Sharing) -> LaneId {
         let id = self.reusable_lane().unwrap_or_else(|| {
-            self.lanes.push(self.split.add_lane(self[LaneId::IDLE].segment_rule));
-            LaneId(self.lanes.len() as u32 - 1)
+            let id = LaneId(self.lanes.len() as u32);
+            self.lanes.push(self.split.add_lane(id, self[LaneId::IDLE].segment_rule));
+            id
         });
         // What was stamped by the old clock means nothing on the new one.
         self.lanes.iter_mut().for_each(|lane| lane.backlogs.retain(|backlog| backlog.guest != id));

@@ -1,6 +1,6 @@
 //! One lane's records of address ranges, each linked to its neighbours in its region.
 
-use std::ops::{Index, IndexMut};
+use std::ops::{Deref, DerefMut, Index, IndexMut};
 
 use gpu_core::timeline::Point;
 
@@ -113,61 +113,35 @@ impl Spans {
         Self { records: vec![Span::whole(0, 0, 0, Zone::Small)], vacant: Slot::NONE }
     }
 
+    #[inline(always)]
+    pub(super) fn edit(&mut self) -> Editor<'_> {
+        Editor { records: &mut self.records, vacant: &mut self.vacant }
+    }
+
+    /// An editor that has a record to spare, for one split.
+    #[inline(always)]
+    pub(super) fn grow(&mut self) -> Editor<'_> {
+        if self.vacant == Slot::NONE {
+            self.append();
+        }
+        self.edit()
+    }
+
+    #[cold]
+    fn append(&mut self) {
+        self.vacant = Slot(self.records.len() as u32);
+        self.records.push(Span::whole(0, 0, 0, Zone::Small));
+    }
+
     pub(super) fn add(&mut self, span: Span) -> Slot {
-        let id = self.take_vacant();
+        let id = self.grow().take_vacant();
         self[id] = span;
         id
     }
 
-    #[inline]
-    fn take_vacant(&mut self) -> Slot {
-        let id = self.vacant;
-        if id == Slot::NONE {
-            return self.append();
-        }
-        self.vacant = self[id].after;
-        id
-    }
-
-    #[cold]
-    fn append(&mut self) -> Slot {
-        self.records.push(self.records[0]);
-        Slot(self.records.len() as u32 - 1)
-    }
-
-    #[inline]
-    pub(super) fn remove(&mut self, id: Slot) {
-        self[id].after = std::mem::replace(&mut self.vacant, id);
-    }
-
-    /// Moves the first `size` bytes of a span into a new record, which is in no bin.
-    #[inline(always)]
+    /// Moves the first `size` bytes of a claimed span into a new record.
     pub(super) fn split_front(&mut self, id: Slot, size: u64) -> Slot {
-        let front = self.take_vacant();
-        // Through a slice, or the vector's pointer and length are loaded again after each store.
-        let records = &mut self.records[..];
-        let rest = &mut records[id.0 as usize];
-        let Span { address, freed_at, before, region, state, zone, .. } = *rest;
-        (rest.address, rest.size, rest.before) = (address + size, rest.size - size, front);
-        // Field by field: a wide load of fields that were just written one by one stalls the CPU.
-        let new = &mut records[front.0 as usize];
-        (new.address, new.size, new.before, new.after) = (address, size, before, id);
-        (new.freed_at, new.region, new.state, new.zone) = (freed_at, region, state, zone);
-        records[before.0 as usize].after = front;
-        front
-    }
-
-    /// Grows a span over the one before it, which is in no bin. The later stamp survives.
-    #[inline]
-    pub(super) fn absorb_before(&mut self, id: Slot) {
-        let gone = self[id].before;
-        let Span { address, size, freed_at, before, .. } = self[gone];
-        let span = &mut self[id];
-        (span.address, span.before) = (address, before);
-        span.size += size;
-        span.freed_at = span.freed_at.max(freed_at);
-        self[before].after = id;
-        self.remove(gone);
+        self.grow().split_front(id, size, State::Claimed)
     }
 
     /// Makes every span count as freed at `point`.
@@ -184,18 +158,82 @@ impl Spans {
     }
 }
 
-impl Index<Slot> for Spans {
+/// A lane's records as a slice. Through the vector, its pointer and length would be loaded again
+/// after each store.
+pub(super) struct Editor<'a> {
+    pub(super) records: &'a mut [Span],
+    vacant: &'a mut Slot,
+}
+
+impl Editor<'_> {
+    #[inline(always)]
+    fn take_vacant(&mut self) -> Slot {
+        debug_assert_ne!(*self.vacant, Slot::NONE);
+        std::mem::replace(self.vacant, self.records[*self.vacant].after)
+    }
+
+    #[inline(always)]
+    pub(super) fn remove(&mut self, id: Slot) {
+        self.records[id].after = std::mem::replace(self.vacant, id);
+    }
+
+    /// Moves the first `size` bytes of a span into a new record, which is in no bin.
+    #[inline(always)]
+    pub(super) fn split_front(&mut self, id: Slot, size: u64, state: State) -> Slot {
+        let front = self.take_vacant();
+        let rest = &mut self.records[id];
+        let Span { address, freed_at, before, region, zone, .. } = *rest;
+        (rest.address, rest.size, rest.before) = (address + size, rest.size - size, front);
+        // Field by field: a wide load of fields that were just written one by one stalls the CPU.
+        let new = &mut self.records[front];
+        (new.address, new.size, new.before, new.after) = (address, size, before, id);
+        (new.freed_at, new.region, new.state, new.zone) = (freed_at, region, state, zone);
+        self.records[before].after = front;
+        front
+    }
+
+    /// Grows a span over `gone`, which is just before it and in no bin. The later stamp survives.
+    #[inline(always)]
+    pub(super) fn absorb(&mut self, gone: Slot, id: Slot) {
+        debug_assert_eq!(self.records[id].before, gone);
+        let Span { address, size, freed_at, before, .. } = self.records[gone];
+        let span = &mut self.records[id];
+        (span.address, span.before) = (address, before);
+        span.size += size;
+        span.freed_at = span.freed_at.max(freed_at);
+        self.records[before].after = id;
+        self.remove(gone);
+    }
+}
+
+impl Deref for Spans {
+    type Target = [Span];
+
+    #[inline]
+    fn deref(&self) -> &[Span] {
+        &self.records
+    }
+}
+
+impl DerefMut for Spans {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [Span] {
+        &mut self.records
+    }
+}
+
+impl Index<Slot> for [Span] {
     type Output = Span;
 
     #[inline]
     fn index(&self, id: Slot) -> &Span {
-        &self.records[id.0 as usize]
+        &self[id.0 as usize]
     }
 }
 
-impl IndexMut<Slot> for Spans {
+impl IndexMut<Slot> for [Span] {
     #[inline]
     fn index_mut(&mut self, id: Slot) -> &mut Span {
-        &mut self.records[id.0 as usize]
+        &mut self[id.0 as usize]
     }
 }

@@ -7,33 +7,27 @@ use gpu_core::pool::{Block, PoolStats, StreamId};
 use gpu_core::timeline::Clock;
 use smallvec::SmallVec;
 
+use super::cells::Cells;
 use super::lane::Lane;
 use super::{Common, Heap, LaneId, SpanId};
 use crate::layout::Grid;
 use crate::segments::SegmentRule;
-use crate::sync::{BriefGuard, BriefLock, Mutex};
+use crate::sync::{BriefGuard, Mutex};
 
 pub(crate) struct SplitHeap {
-    /// Only ever grows, and only under `common`, so it is read with no lock.
-    cells: boxcar::Vec<Box<Cell>>,
+    /// It grows only under `common`.
+    cells: Cells,
     /// Frees that found their lane locked. The next to lock the whole heap carries them out.
     deferred: ConcurrentQueue<(Block, SmallVec<[StreamId; 2]>)>,
     common: Mutex<Common>,
 }
 
-#[repr(align(128))]
-struct Cell {
-    lane: BriefLock<Lane>,
-    /// The lane's clock again, for a thread that holds another lane.
-    clock: BriefLock<Arc<Clock>>,
-}
-
 impl SplitHeap {
     pub(crate) fn new(grid: Option<Grid>, stats: PoolStats) -> Self {
-        let (cells, deferred) = (boxcar::Vec::new(), ConcurrentQueue::unbounded());
+        let (cells, deferred) = (Cells::new(), ConcurrentQueue::unbounded());
         let heap = Self { cells, deferred, common: Mutex::new(Common::new(grid, stats)) };
         let rule = grid.is_none().then(|| SegmentRule::new(stats.budget, 0));
-        (0..LaneId::FIRST_STREAM).for_each(|_| drop(heap.add_lane(rule)));
+        (0..LaneId::FIRST_STREAM).for_each(|id| drop(heap.add_lane(LaneId(id), rule)));
         heap
     }
 
@@ -61,18 +55,18 @@ impl SplitHeap {
 
     #[inline(always)]
     pub(crate) fn lane(&self, lane: LaneId) -> Option<BriefGuard<'_, Lane>> {
-        Some(self.cells.get(lane.index())?.lane.lock())
+        Some(self.cells.get(lane)?.lane.lock())
     }
 
     #[inline(always)]
     pub(crate) fn try_lane(&self, lane: LaneId) -> Option<BriefGuard<'_, Lane>> {
-        self.cells.get(lane.index())?.lane.try_lock()
+        self.cells.get(lane)?.lane.try_lock()
     }
 
     /// Locks every lane. That holds up every stream, so it is never held across a driver call.
     pub(crate) fn lock(&self) -> Heap<'_> {
         let common = self.common.lock();
-        let lanes = (0..self.cells.count()).map(|at| self.cells[at].lane.lock()).collect();
+        let lanes = self.cells.iter().map(|cell| cell.lane.lock()).collect();
         let mut heap = Heap { lanes, common, split: self };
         for (block, used_on) in self.deferred.try_iter() {
             heap[SpanId::of(block).lane].release(block, &used_on, |guest| self.clock_of(guest));
@@ -80,18 +74,16 @@ impl SplitHeap {
         heap
     }
 
-    pub(super) fn add_lane(&self, rule: Option<SegmentRule>) -> BriefGuard<'_, Lane> {
-        let lane = BriefLock::new(Lane::new(LaneId(self.cells.count() as u32), rule));
-        let at = self.cells.push(Box::new(Cell { lane, clock: BriefLock::new(Arc::default()) }));
-        self.cells[at].lane.lock()
+    pub(super) fn add_lane(&self, id: LaneId, rule: Option<SegmentRule>) -> BriefGuard<'_, Lane> {
+        self.cells.push(id, Lane::new(id, rule)).lane.lock()
     }
 
     pub(super) fn set_clock(&self, lane: LaneId, clock: Arc<Clock>) {
-        *self.cells[lane.index()].clock.lock() = clock;
+        *self.cells[lane].clock.lock() = clock;
     }
 
     #[cold]
     fn clock_of(&self, lane: LaneId) -> Arc<Clock> {
-        Arc::clone(&self.cells[lane.index()].clock.spin())
+        Arc::clone(&self.cells[lane].clock.spin())
     }
 }

@@ -57,3 +57,23 @@ fn a_recorded_use_lasts_until_the_buffer_drops() {
     expect_free_to_wait_for(&rig, buffer, late);
     rig.finish();
 }
+
+#[test]
+fn a_first_recorded_use_outlasts_later_uses_of_any_kind() {
+    let later_uses: [fn(&Rig, &mut Buffer); 4] = [
+        |_, _| {},
+        |rig, buffer| rig.streams[0].fill(buffer, 1).unwrap(),
+        |rig, buffer| read_on_many_streams(rig, buffer),
+        |rig, buffer| drop(rig.context.capture(|on| on.fill(buffer, 1)).unwrap()),
+    ];
+    for later_use in later_uses {
+        let rig = rig();
+        let (mut buffer, late) = (rig.streams[0].alloc(BYTES as usize).unwrap(), &rig.streams[1]);
+        buffer.record_use(late).unwrap();
+        later_use(&rig, &mut buffer);
+        rig.streams[0].synchronize().unwrap();
+        rig.sim.touch(buffer.raw_address(), BYTES, Access::Read, late.raw()).unwrap();
+        expect_free_to_wait_for(&rig, buffer, late);
+        rig.finish();
+    }
+}

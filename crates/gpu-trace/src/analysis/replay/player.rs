@@ -153,9 +153,10 @@ impl<'a> Player<'a> {
     fn step(&mut self, op: Op) -> Result<()> {
         match op {
             Op::Alloc { slot, stream, bytes } => {
-                // The slot is always vacant. Unlike assigning, this builds the buffer in place.
                 let vacant = &mut self.buffers[slot as usize];
-                vacant.get_or_insert(self.streams[usize::from(stream)].alloc(bytes as usize)?);
+                let buffer = self.streams[usize::from(stream)].alloc(bytes as usize)?;
+                // There is nothing to drop. Unlike assigning, this builds the buffer in place.
+                std::mem::forget(vacant.replace(buffer));
             }
             Op::Use { slot, stream } => {
                 if let Some(buffer) = &self.buffers[slot as usize] {
