@@ -123,8 +123,12 @@ impl Reader {
     }
 
     fn is_evidence(&self, rule: &Rule, line: &[u8], Marker { place, quoted, .. }: &Marker) -> bool {
+        // A rule that only guesses at memory does not do so from a status's name.
+        let is_guess = rule.weight == Weight::Error
+            && rule.class.is_none_or(|class| class.smaller_batch_can_help());
         let is_name = || {
             tokens::in_name(line, place)
+                || (is_guess && !tokens::is_prose(line, place))
                 || tokens::is_setting(line, place)
                 || tokens::is_listed(line, place)
                 || (self.hits.has(list::NAMING) && tokens::could_be_name(line, place))

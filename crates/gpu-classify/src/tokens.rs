@@ -71,6 +71,12 @@ pub(crate) fn in_path(line: &[u8], place: &Range<usize>) -> bool {
     is_file || head.contains(&b'/') || tail.contains(&b'/') || line[token].windows(2).any(is_folder)
 }
 
+/// Whether it is written as separate words.
+pub(crate) fn is_prose(line: &[u8], place: &Range<usize>) -> bool {
+    let is_word = |text: &[u8]| words(text).nth(1).is_none();
+    widen(line, place, in_word) == *place && line[place.clone()].split(|&b| b == b' ').all(is_word)
+}
+
 /// Whether it is part of a longer name, other than that of a status or an exception:
 /// `oom_table` and `OutOfMemoryHandler`, but not `VK_ERROR_OUT_OF_DEVICE_MEMORY`.
 pub(crate) fn in_name(line: &[u8], place: &Range<usize>) -> bool {
