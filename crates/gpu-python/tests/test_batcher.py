@@ -1,11 +1,14 @@
 """What a Batcher keeps, delivers and undoes."""
 
 import gc
+import hashlib
 import io
+import logging
 import os
 import pickle
 import pty
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -168,6 +171,43 @@ def test_items_that_a_failed_call_has_used_up_are_refused():
     with pytest.raises(CannotRetryError, match="list_iterator") as caught:
         map_batches(step, [iter([1, 2]) for _ in range(40)])
     assert OUT_OF_MEMORY in str(caught.value.__cause__)
+
+
+def test_so_are_items_whose_state_cannot_be_read():
+    def step(batch):
+        return [item.update(b"x") or item.hexdigest() for item in batch]
+
+    with pytest.raises(CannotRetryError, match="HASH"):
+        map_batches(failing_above(3, step), [hashlib.sha256() for _ in range(40)])
+
+
+class Node:
+    def __init__(self, below):
+        self.count, self.log = 0, logging.getLogger("items")
+        self.child = Node(below - 1) if below else None
+        if self.child:
+            self.child.parent = self
+
+
+def test_an_items_own_objects_are_restored_at_any_depth():
+    def visit_leaf(node):
+        while node.child:
+            node = node.child
+        node.count += 1
+        return node.count
+
+    step = failing_above(3, lambda batch: [visit_leaf(node) for node in batch])
+    assert map_batches(step, [Node(8) for _ in range(40)]) == [1] * 40
+
+
+def test_a_buffer_is_restored_and_a_match_needs_no_restoring():
+    def step(batch):
+        for view, _ in batch:
+            view[0] += 1
+        return [view[0] + match.end() for view, match in batch]
+
+    items = [(memoryview(bytearray(1)), re.match("a", "a")) for _ in range(40)]
+    assert map_batches(failing_above(3, step), items) == [2] * 40
 
 
 def draws(batch):

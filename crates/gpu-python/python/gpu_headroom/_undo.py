@@ -2,27 +2,45 @@
 
 import collections
 import contextlib
+import dataclasses
 import enum
 import functools
 import io
 import os
 import pickle
+import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+import weakref
+from collections.abc import Callable, Iterable, Iterator, MappingView
+from typing import Any, NamedTuple, NoReturn
 
 from gpu_headroom._columns import is_array, is_table, is_tensor, library
 
 _IMMUTABLE = frozenset({bool, bytes, complex, float, int, range, str, type(None)})
 # These belong to the program, even where an item refers to one.
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, os.PathLike)
-# An item's attributes are its own, and so are theirs. Beyond that lies the rest of the program.
-_DEEPEST_OBJECT = 3
+# Native, and with no state that a step could change.
+_FROZEN = (re.Match, types.MappingProxyType, types.CodeType, weakref.ref, MappingView)
+# Beyond so many objects of other libraries than the item's own lies the rest of the program.
+_MOST_FOREIGN = 2
 
 
 class CannotRetryError(RuntimeError):
     """A failed call may have changed an item in a way that cannot be undone."""
+
+
+class _Place(NamedTuple):
+    """Where a value lies in a batch."""
+
+    #: The library of the outermost object that holds it. Items themselves are in none.
+    owner: str | None = None
+    foreign: int = 0
+
+    def within(self, holder: object) -> "_Place":
+        owner = self.owner or library(holder)
+        is_record = dataclasses.is_dataclass(holder) or isinstance(holder, types.SimpleNamespace)
+        return _Place(owner, self.foreign + (library(holder) != owner and not is_record))
 
 
 class Snapshot:
@@ -31,21 +49,22 @@ class Snapshot:
     def __init__(self, batch: Any) -> None:
         self._seen: dict[int, Any] = {}
         self._undo: list[Callable[[], object]] = []
-        waiting = [(batch, 0)]
+        waiting = [(batch, _Place())]
         while waiting:
-            value, depth = waiting.pop()
+            value, place = waiting.pop()
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
-                members, is_object = self._remember(value, depth)
-                waiting += [(it, depth + is_object) for it in members if type(it) not in _IMMUTABLE]
+                members, is_object = self._remember(value, place)
+                place = place.within(value) if is_object else place
+                waiting += [(it, place) for it in members if type(it) not in _IMMUTABLE]
 
     def restore(self) -> None:
         for undo in self._undo:
             undo()
 
-    def _remember(self, value: Any, depth: int) -> tuple[Iterable[Any], bool]:
+    def _remember(self, value: Any, place: _Place) -> tuple[Iterable[Any], bool]:
         """Notes how to restore the value. Returns its members, and whether they are attributes."""
-        if isinstance(value, list | collections.deque | bytearray | set | dict):
+        if isinstance(value, list | collections.deque | set | dict):
             saved = dict(value) if isinstance(value, dict) else list(value)
             self._undo.append(lambda: _refill(value, saved))
             return (saved.values() if isinstance(saved, dict) else saved), False
@@ -65,28 +84,36 @@ class Snapshot:
             position = value.tell()
             self._undo.append(lambda: _refuse(value) if value.closed else value.seek(position))
         elif isinstance(value, Iterator):
-            self._undo += [] if depth else [lambda: _refuse(value)]
+            self._undo += [] if place.owner else [lambda: _refuse(value)]
+        elif isinstance(value, bytearray):
+            self._undo.append(functools.partial(value.__setitem__, slice(None), bytes(value)))
+        elif isinstance(value, memoryview):
+            return (() if value.readonly else [value.obj]), False
         elif library(value) == "PIL" and hasattr(value, "getpixel"):
             self._undo.append(_remember_image(value))
-        elif not (_is_beyond_reach(value) or depth >= _DEEPEST_OBJECT):
-            return self._remember_object(value), True
+        elif not (_is_beyond_reach(value) or place.foreign >= _MOST_FOREIGN):
+            return self._remember_object(value, is_item=place.owner is None), True
         return (), False
 
-    def _remember_object(self, value: Any) -> list[Any]:
+    def _remember_object(self, value: Any, *, is_item: bool) -> list[Any]:
         slots = [it for kind in type(value).__mro__ for it in vars(kind).get("__slots__", ())]
         saved = {name: getattr(value, name) for name in slots if hasattr(value, name)}
         saved = {name: member for name, member in saved.items() if not name.startswith("__")}
         self._undo += [functools.partial(object.__setattr__, value, *it) for it in saved.items()]
         if hasattr(value, "__dict__"):
             return [vars(value), *saved.values()]
-        if not slots and (before := _pickled(value)) is not None:
+        if slots:
+            return list(saved.values())
+        if (before := _pickled(value)) is not None:
             self._undo.append(lambda: _pickled(value) == before or _refuse(value))
-        return list(saved.values())
+        elif is_item:
+            self._undo.append(lambda: _refuse(value))
+        return []
 
 
 def _is_beyond_reach(value: object) -> bool:
     is_immutable = is_table(value) or library(value) in ("jax", "jaxlib", "datetime", "PIL")
-    return is_immutable or isinstance(value, _NOT_DATA) or callable(value)
+    return is_immutable or isinstance(value, _FROZEN + _NOT_DATA) or callable(value)
 
 
 def _refill(container: Any, saved: Any) -> None:
