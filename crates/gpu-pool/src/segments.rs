@@ -12,7 +12,7 @@ const DRIVER_PAGE: u64 = 2 * MIB;
 const SHARED_SHARE: u64 = 8;
 const SHARED_BOUNDS: (u64, u64) = (20 * MIB, 64 * MIB);
 /// One block may strand this share of what the peak leaves of the limit.
-const STRANDED_SHARE: u64 = 8;
+const STRANDED_SHARE: u64 = 6;
 /// Idle segments go back once the pool holds this many times its peak.
 const MOST_TIMES_THE_PEAK: u64 = 3;
 
