@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -202,6 +203,20 @@ fn a_steady_job_has_at_most_eight_sizes_however_long_each_takes_to_compile() {
         let best = (395 * MIB / each / if is_fatal { 5 } else { 1 }).min(1 << 15);
         assert!(compiled.len() <= 8 && run.report.failures == 0, "{each}: {compiled:?}");
         assert!(run.calls.len() <= items.div_ceil(best) * 5 / 4 + 8, "{each}: {compiled:?}");
+    }
+}
+
+#[test]
+fn so_has_one_whose_readings_wobble_by_a_tenth() {
+    let mut rng = Rng::with_seed(4);
+    for _ in 0..60 {
+        let best = rng.usize(2000..30_000);
+        let run = Rig::items(12 * best).run(|call| {
+            let bytes = call.size * 400 * MIB / best;
+            call.measured(bytes - bytes * rng.usize(..100) / 1000, 400 * MIB)
+        });
+        let shapes = BTreeSet::from_iter(run.sizes());
+        assert!(shapes.len() <= 8 || run.report.failures > 0, "{:?}", run.sizes());
     }
 }
 

@@ -19,6 +19,8 @@ use search::Search;
 const LARGEST: usize = 1 << 15;
 /// However heavy its items, a batch may be this large on a machine that has the room.
 const AMPLE_ITEMS: f64 = 8.0;
+/// `torch.compile` allows eight shapes, and a job's last batch takes one.
+const MOST_SHAPES: usize = 7;
 /// Rows of one tensor hold no surprises, so only half of a fatal limit is held back for them.
 const SHARE_FOR_ROWS: f64 = 0.5;
 /// What one more call is taken to cost, in full batches, when it would save padding. Among sorted
@@ -125,7 +127,7 @@ impl Adaptive {
         };
         let measured = room.map_or(f64::INFINITY, |room| self.measured(&band, length, room));
         let measured =
-            Decision::run(self.steadied(measured / length), "the readings allow no more");
+            Decision::run(self.steadied(&band, measured / length), "the readings allow no more");
         let paced = Decision::run(items(band.pace.bound()), "larger batches thrash");
         let safe = if measured.size < paced.size { measured } else { paced };
         match searched {
@@ -157,11 +159,19 @@ impl Adaptive {
 
     /// Readings wobble, and sizes should not. So this is an earlier size that is near, or else
     /// `items` less 2% for rounding and fragments, cut to four significant bits.
-    fn steadied(&self, items: f64) -> usize {
+    fn steadied(&self, band: &Band, items: f64) -> usize {
         let most = (items + 1e-6) as usize;
-        let size = most - most / 50;
+        let is_steady = self.bands.len() == 1 && !band.search.has_failed();
+        let shapes_left = MOST_SHAPES.checked_sub(self.shapes.len()).filter(|_| is_steady);
+        // The last new size keeps clear of the wobble, and then only a real change ends it.
+        let (margin, near) = match shapes_left {
+            Some(1) => (most / 6, most / 4),
+            Some(0) => (most / 50, most / 3),
+            _ => (most / 50, most / 7),
+        };
+        let size = most - margin;
         let dropped_bits = (size | 15).ilog2() - 3;
-        let near = self.shapes.range(size - size / 8..=most).next_back();
+        let near = self.shapes.range(most - near..=most).next_back();
         near.copied().unwrap_or(size >> dropped_bits << dropped_bits)
     }
 }
