@@ -67,6 +67,8 @@ impl Automaton {
         while !growing.is_empty() {
             automaton.add_level(&mut growing, width);
         }
+        // A resource limit counts spare capacity too.
+        automaton.table.shrink_to_fit();
         automaton
     }
 

@@ -3,6 +3,11 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
+use gpu_limits::Limits;
+
+/// Below this, even the holes that blocks of under 1 MiB leave take much of the room.
+const SMALL_ROOM: u64 = 128 << 20;
+
 /// In bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Usage {
@@ -72,13 +77,12 @@ pub(super) fn trim_heap() {
 /// A few calls of a CNN fill the whole room with them, for good. So where such a limit is set, large
 /// blocks are mapped on their own from now on.
 pub fn release_heap() {
-    use rustix::process::{Resource, getrlimit};
-
-    if [Resource::As, Resource::Data].into_iter().any(|it| getrlimit(it).current.is_some()) {
+    if let Some(room) = Limits::find().refusing() {
+        let least_mapped = if room.free < SMALL_ROOM { 128 << 10 } else { 1 << 20 };
         #[cfg(all(target_os = "linux", target_env = "gnu"))]
         // SAFETY: it sets one parameter of the allocator, under its lock.
         unsafe {
-            libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+            libc::mallopt(libc::M_MMAP_THRESHOLD, least_mapped);
         }
     }
     trim_heap();
