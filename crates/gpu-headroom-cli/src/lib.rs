@@ -36,14 +36,16 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let logger = logger.log_internal_errors(false);
     // An embedding program may have a subscriber already, and then that one stays.
     let _ = logger.with_max_level(filter.unwrap_or(tracing::Level::WARN)).try_init();
-    let outcome = match Command::parse_from(arguments) {
-        Command::Devices(args) => devices::run(args),
-        Command::Classify(args) => classify::run(args),
-        Command::Run(args) => run::run(args),
-        Command::Replay(args) => replay::run(args),
-        Command::Explain(args) => explain::run(args),
-        Command::Fit(args) => fit::run(args),
-        Command::Completions { shell } => print_completions(shell),
+    let outcome = match Command::try_parse_from(arguments) {
+        Ok(Command::Devices(args)) => devices::run(args),
+        Ok(Command::Classify(args)) => classify::run(args),
+        Ok(Command::Run(args)) => run::run(args),
+        Ok(Command::Replay(args)) => replay::run(args),
+        Ok(Command::Explain(args)) => explain::run(args),
+        Ok(Command::Fit(args)) => fit::run(args),
+        Ok(Command::Completions { shell }) => print_completions(shell),
+        // Help, the version or a complaint. clap's own exit would overlook a failure to print it.
+        Err(usage) => usage.print().map(|()| usage.exit_code() as u8).map_err(Into::into),
     };
     outcome.unwrap_or_else(|error| {
         let kind = error.root_cause().downcast_ref().map(std::io::Error::kind);

@@ -111,6 +111,13 @@ fn a_full_disk_is_not_blamed_on_the_input() {
 }
 
 #[test]
+fn help_that_cannot_be_written_is_an_error() {
+    let full = std::fs::File::create("/dev/full").unwrap();
+    assert_eq!(command(&["--help"], "").stdout(full).status().unwrap().code(), Some(2));
+    assert_eq!(command(&["--help"], "").output().unwrap().status.code(), Some(0));
+}
+
+#[test]
 fn rules_come_from_a_flag_or_the_environment() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let rules = "[[rule]]\nname = 'ours'\nclass = 'too_large'\nany = ['too many tiles']\n\
