@@ -24,7 +24,7 @@ pub(crate) struct Allocation {
 enum Owner {
     /// No other stream has used it. Most buffers stay so, and take no host memory.
     AtHome(History),
-    /// Nor does a framework's block, of which all that is known is that one guest holds it.
+    /// All that is known is that one guest holds it, as is usual under a framework's allocator.
     Held {
         since: Point,
         guest: Stream,

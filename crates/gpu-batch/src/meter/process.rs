@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
 
 use gpu_limits::Limits;
 
@@ -77,7 +78,9 @@ pub(super) fn trim_heap() {
 /// A few calls of a CNN fill the whole room with them, for good. So where such a limit is set, large
 /// blocks are mapped on their own from now on.
 pub fn release_heap() {
-    if let Some(room) = Limits::find().refusing() {
+    static LIMITS: LazyLock<Limits> = LazyLock::new(Limits::find);
+
+    if let Some(room) = LIMITS.refusing() {
         let least_mapped = if room.free < SMALL_ROOM { 128 << 10 } else { 1 << 20 };
         #[cfg(all(target_os = "linux", target_env = "gnu"))]
         // SAFETY: it sets one parameter of the allocator, under its lock.
