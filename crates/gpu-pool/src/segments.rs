@@ -11,8 +11,9 @@ const DRIVER_PAGE: u64 = 2 * MIB;
 /// Middling blocks share segments of this share of the limit, within these bounds.
 const SHARED_SHARE: u64 = 8;
 const SHARED_BOUNDS: (u64, u64) = (20 * MIB, 64 * MIB);
-/// One block may strand this share of what the peak leaves of the limit.
-const STRANDED_SHARE: u64 = 6;
+/// One block may strand this share of what the peak leaves of the limit, and always a few pages.
+const STRANDED_SHARE: u64 = 8;
+const LEAST_STRANDED: u64 = 4 * DRIVER_PAGE;
 /// Idle segments go back once the pool holds this many times its peak.
 const MOST_TIMES_THE_PEAK: u64 = 3;
 
@@ -30,7 +31,7 @@ impl SegmentRule {
         let shared = (limit / SHARED_SHARE).clamp(SHARED_BOUNDS.0, SHARED_BOUNDS.1);
         Self {
             shared: shared.next_multiple_of(DRIVER_PAGE),
-            most_stranded: (limit.saturating_sub(peak) / STRANDED_SHARE).max(DRIVER_PAGE),
+            most_stranded: (limit.saturating_sub(peak) / STRANDED_SHARE).max(LEAST_STRANDED),
             most_held: peak.max(shared).saturating_mul(MOST_TIMES_THE_PEAK),
         }
     }
